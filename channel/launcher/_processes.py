@@ -1,0 +1,48 @@
+"""Keep track of a process's descendants, and end them."""
+
+import contextlib
+import ctypes
+import signal
+import sys
+import time
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 1.0
+
+
+def adopt_orphans() -> None:
+    """Have orphaned descendants become our children rather than init's (Linux only)."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def end_descendants(grace: float) -> None:
+    """Send SIGTERM to every descendant, and SIGKILL to those alive `grace` seconds later."""
+    for process in _descendants():
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    kill_at = time.monotonic() + grace
+    # Look afresh each time: a process may fork while it is being ended.
+    while (alive := _descendants()) and time.monotonic() < kill_at + _KILL_SECONDS:
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() >= kill_at:
+                    process.kill()
+                process.wait(timeout=0)
+        time.sleep(0.01)
+
+
+def describe_exit(code: int) -> str:
+    """Words for an exit code, which is negative for a signal, as in `subprocess`."""
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)

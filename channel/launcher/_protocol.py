@@ -1,0 +1,49 @@
+"""What the launcher and its supervisors tell each other.
+
+A supervisor gets a `Plan` on its command line. If it is on the launcher's host, it then connects
+to a Unix socket in the job's private directory, and:
+
+1. sends its rank, and receives the launcher's stdin, stdout and stderr for the script;
+2. ends the script, should the launcher send `STOP` or vanish;
+3. sends `SUCCEEDED` or `FAILED` once the script and its descendants are gone;
+4. after `FAILED`, stays until the launcher hangs up, so that mpiexec does not step in.
+"""
+
+import base64
+import dataclasses
+import json
+import os
+import struct
+from collections.abc import Sequence
+from typing import Self
+
+RANK = struct.Struct("=I")
+STREAMS = b"s"
+STOP = b"x"
+SUCCEEDED = b"0"
+FAILED = b"1"
+
+#: How long a script has between SIGTERM and SIGKILL.
+GRACE_SECONDS = 1.0
+
+_WORD_LENGTH = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    size: int
+    command: list[str]
+    directory: str
+
+    @property
+    def socket_path(self) -> str:
+        return os.path.join(self.directory, "socket")
+
+    def to_words(self) -> list[str]:
+        """Encode as arguments that no mpiexec interprets, as it would ``:`` or ``--mca``."""
+        text = base64.b64encode(json.dumps(dataclasses.asdict(self)).encode()).decode()
+        return [text[start : start + _WORD_LENGTH] for start in range(0, len(text), _WORD_LENGTH)]
+
+    @classmethod
+    def from_words(cls, words: Sequence[str]) -> Self:
+        return cls(**json.loads(base64.b64decode("".join(words))))
