@@ -1,0 +1,388 @@
+"""The eager exchanges that a Worker offers, on arrays or lists of arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from channel._calls import Route, run_collective, run_message
+from channel._environment import PlatoonError
+from channel._exchange import JOINING, Exchange
+from channel._group import Group
+from channel._records import ANYONE, Kind, Phase
+from channel._replicas import compare_replicas
+from channel._sites import Site
+
+Arrays = Any  #: An array, or a list or tuple of arrays.
+
+
+@functools.lru_cache(maxsize=256)
+def _site_for(exchange: Exchange, where: str) -> Site:
+    return Site(exchange)
+
+
+def _site(exchange: Exchange) -> Site:
+    """Started exchanges keep their job in the site, so they cannot share one."""
+    return Site(exchange) if exchange.started else _site_for(exchange, exchange.where)
+
+
+def _is_list(x: Arrays) -> bool:
+    """A list of plain numbers is one array, as it is to NumPy."""
+    return isinstance(x, list | tuple) and all(hasattr(item, "dtype") for item in x)
+
+
+def _as_arrays(exchange: Exchange, x: Arrays) -> list[np.ndarray]:
+    arrays = [np.asarray(item) for item in (x if _is_list(x) else [x])]
+    return [item.astype(exchange.result_dtype(item.dtype), copy=False) for item in arrays]
+
+
+def _like(x: Arrays, results: list[np.ndarray]) -> Arrays:
+    return results if _is_list(x) else results[0]
+
+
+def even_sizes(length: int, count: int) -> np.ndarray:
+    """The lengths that ``numpy.array_split`` gives."""
+    return length // count + (np.arange(count) < length % count)
+
+
+class Handle:
+    """A started exchange."""
+
+    def __init__(self, exchange: Exchange, finish: Callable[[], Arrays]) -> None:
+        self._exchange = exchange
+        self._finish: Callable[[], Arrays] | None = finish
+
+    def wait(self) -> Arrays:
+        """Wait for the exchange and return its result. A handle can be waited for once."""
+        finish, self._finish = self._finish, None
+        if finish is None:
+            raise PlatoonError(f"{self._exchange} has already been waited for.")
+        return finish()
+
+
+def _launch(
+    exchange: Exchange,
+    arrays: list[np.ndarray],
+    deliver: Callable[[list[np.ndarray]], Arrays],
+    sizes: Sequence[np.ndarray] | None = None,
+    out: list[np.ndarray] | None = None,
+) -> Any:
+    site = _site(exchange)
+    if not exchange.started:
+        return deliver(run_collective(site, arrays, sizes, out))
+    run_collective(site, arrays, sizes, phase=Phase.START)
+    return Handle(exchange, lambda: deliver(run_collective(site, arrays, sizes, out, Phase.WAIT)))
+
+
+def _tell(exchange: Exchange, kind: Kind, purpose: str, numbers: Sequence[int]) -> np.ndarray:
+    aside = exchange.aside(kind, purpose)
+    told = _launch(aside, [np.array(numbers, np.int64)], lambda results: results[0])
+    return told.wait() if aside.started else told
+
+
+def _collective(exchange: Exchange, x: Arrays, axis: Any = None, sizes: Any = None) -> Any:
+    arrays = _as_arrays(exchange, x)
+    if axis is None:
+        if sizes is not None:
+            raise ValueError(f"{exchange}: sizes needs an axis to split.")
+        exchange.check_rows(item.ndim for item in arrays)
+        return _launch(exchange, arrays, lambda results: _like(x, results))
+    axes = [exchange.check_axis(axis, item.ndim) for item in arrays]
+    arrays = [np.moveaxis(item, k, 0) for item, k in zip(arrays, axes, strict=True)]
+    lengths = [len(item) for item in arrays]
+    if exchange.kind in JOINING:
+        rows = list(_tell(exchange, Kind.ALL_GATHER, "lengths", lengths).T)
+    elif sizes is not None:
+        rows = [exchange.check_sizes(sizes)] * len(arrays)
+    else:
+        if exchange.kind == Kind.SCATTER:
+            lengths = _tell(exchange, Kind.BROADCAST, "lengths", lengths).tolist()
+        rows = [even_sizes(length, _site(exchange).size) for length in lengths]
+
+    def restore(results: list[np.ndarray]) -> Arrays:
+        return _like(x, [np.moveaxis(item, 0, k) for item, k in zip(results, axes, strict=True)])
+
+    return _launch(exchange, arrays, restore, rows)
+
+
+def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
+    arrays = _as_arrays(exchange, src)
+    targets = list(dest) if _is_list(dest) else [dest]
+    if len(targets) != len(arrays):
+        raise ValueError(f"{exchange}: {len(arrays)} array(s) in src, but {len(targets)} in dest.")
+    out = []
+    for x, target in zip(arrays, targets, strict=True):
+        if not isinstance(target, np.ndarray) or target.dtype != x.dtype:
+            found = getattr(target, "dtype", type(target).__name__)
+            raise TypeError(f"{exchange}: dest must be a {x.dtype} array, not {found}.")
+        if target.shape != x.shape or not target.flags.writeable:
+            raise ValueError(f"{exchange}: dest must be writable and have the shape {x.shape}.")
+        overlaps = any(np.may_share_memory(target, other) for other in arrays if other is not x)
+        direct = target is x or not np.may_share_memory(target, x)
+        direct = direct and target.flags.c_contiguous and not overlaps
+        out.append(target if direct else np.empty(x.shape, x.dtype))
+
+    def deliver(results: list[np.ndarray]) -> None:
+        for target, result in zip(targets, results, strict=True):
+            if result is not target:
+                target[...] = result
+
+    return _launch(exchange, arrays, deliver, out=out)
+
+
+def _starter(method: Callable[..., Any]) -> Callable[..., Handle]:
+    def start(self: Any, *args: Any, **kwargs: Any) -> Handle:
+        return method(self, *args, **kwargs, _started=True)
+
+    start.__name__ = f"start_{method.__name__}"
+    start.__doc__ = f"Start :meth:`{method.__name__}`, and return a handle for :meth:`wait`."
+    return start
+
+
+class EagerExchanges:
+    """The exchanges on arrays. Each takes ``group=`` and ``name=``.
+
+    They compute what the graph ops of the same names do, and a list of arrays goes
+    in one exchange.
+    """
+
+    def all_reduce(
+        self,
+        src: Arrays,
+        op: str = "sum",
+        dest: Arrays = None,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """Reduce over the ranks. With ``dest``, which may be ``src``, write there and return None."""
+        exchange = Exchange.checked(
+            Kind.ALL_REDUCE, op=op, group=group, name=name, started=_started
+        )
+        return _collective(exchange, src) if dest is None else _all_reduce_into(exchange, src, dest)
+
+    def reduce(
+        self,
+        x: Arrays,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """The reduction on the root, and zeros elsewhere."""
+        return _collective(
+            Exchange.checked(
+                Kind.REDUCE, op=op, root=root, group=group, name=name, started=_started
+            ),
+            x,
+        )
+
+    def broadcast(
+        self,
+        x: Arrays,
+        root: int = 0,
+        *,
+        dynamic_shape: bool = False,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """The root's ``x``. With ``dynamic_shape``, the others need not know its shape."""
+        exchange = Exchange.checked(
+            Kind.BROADCAST, root=root, group=group, name=name, started=_started
+        )
+        if dynamic_shape:
+            arrays = _as_arrays(exchange, x)
+            dims = [n for item in arrays for n in item.shape]
+            told = iter(_tell(exchange, Kind.BROADCAST, "shapes", dims).tolist())
+            for index, item in enumerate(arrays):
+                shape = tuple(next(told) for _ in item.shape)
+                arrays[index] = item if shape == item.shape else np.empty(shape, item.dtype)
+            x = _like(x, arrays)
+        return _collective(exchange, x)
+
+    def gather(
+        self,
+        x: Arrays,
+        root: int = 0,
+        axis: int | None = None,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """On the root, all ranks' ``x``, stacked or joined along ``axis``; elsewhere, none."""
+        return _collective(
+            Exchange.checked(Kind.GATHER, root=root, group=group, name=name, started=_started),
+            x,
+            axis,
+        )
+
+    def all_gather(
+        self,
+        x: Arrays,
+        axis: int | None = None,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """All ranks' ``x``, stacked or joined along ``axis``."""
+        return _collective(
+            Exchange.checked(Kind.ALL_GATHER, group=group, name=name, started=_started), x, axis
+        )
+
+    def scatter(
+        self,
+        x: Arrays,
+        root: int = 0,
+        axis: int | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """This rank's row of the root's ``x``, or its block along ``axis``."""
+        return _collective(
+            Exchange.checked(Kind.SCATTER, root=root, group=group, name=name, started=_started),
+            x,
+            axis,
+            sizes,
+        )
+
+    def reduce_scatter(
+        self,
+        x: Arrays,
+        op: str = "sum",
+        axis: int | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """This rank's row of the reduction, or its block along ``axis``."""
+        return _collective(
+            Exchange.checked(Kind.REDUCE_SCATTER, op=op, group=group, name=name, started=_started),
+            x,
+            axis,
+            sizes,
+        )
+
+    def all_to_all(
+        self,
+        x: Arrays,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """This rank's row of each rank's ``x``."""
+        return _collective(
+            Exchange.checked(Kind.ALL_TO_ALL, group=group, name=name, started=_started), x
+        )
+
+    def barrier(
+        self,
+        x: Any = None,
+        *,
+        group: Group | None = None,
+        name: str | None = None,
+        _started: bool = False,
+    ) -> Any:
+        """Return ``x`` once all ranks are here."""
+        return _launch(
+            Exchange.checked(Kind.BARRIER, group=group, name=name, started=_started),
+            [],
+            lambda _: x,
+        )
+
+    start_all_reduce = _starter(all_reduce)
+    start_reduce = _starter(reduce)
+    start_broadcast = _starter(broadcast)
+    start_gather = _starter(gather)
+    start_all_gather = _starter(all_gather)
+    start_scatter = _starter(scatter)
+    start_reduce_scatter = _starter(reduce_scatter)
+    start_all_to_all = _starter(all_to_all)
+    start_barrier = _starter(barrier)
+
+    def wait(self, handle: Handle) -> Any:
+        """The result of a started exchange."""
+        if not isinstance(handle, Handle):
+            raise TypeError(f"wait takes the handle of an eager start, not {handle!r}.")
+        return handle.wait()
+
+    def send(
+        self,
+        x: Arrays,
+        dest: int,
+        tag: int = 0,
+        *,
+        dynamic_shape: bool = False,
+        group: Group | None = None,
+        name: str | None = None,
+    ) -> Any:
+        """Send ``x`` without waiting for its receiver, and return it. Shapes always go along."""
+        exchange = Exchange.checked(Kind.MESSAGE, dest=dest, tag=tag, group=group, name=name)
+        _message(exchange, x, receives=False)
+        return x
+
+    def recv(
+        self,
+        like: Arrays,
+        source: int | None,
+        tag: int = 0,
+        *,
+        dynamic_shape: bool = False,
+        group: Group | None = None,
+        name: str | None = None,
+    ) -> Any:
+        """A message of the type of ``like``. With ``source=None``: any rank's, and that rank."""
+        exchange = Exchange.message(source=source, tag=tag, group=group, name=name)
+        if source is None:
+            exchange = replace(exchange, source=ANYONE)
+        result, sender = _message(exchange, like, receives=True, dynamic=dynamic_shape)
+        return (result, sender) if source is None else result
+
+    def sendrecv(
+        self,
+        x: Arrays,
+        dest: int | None,
+        source: int | None,
+        tag: int = 0,
+        *,
+        dynamic_shape: bool = False,
+        group: Group | None = None,
+        name: str | None = None,
+    ) -> Any:
+        """Send to ``dest`` and receive from ``source``. None is nobody, who sends zeros."""
+        exchange = Exchange.message(dest=dest, source=source, tag=tag, group=group, name=name)
+        return _message(exchange, x, receives=True, dynamic=dynamic_shape)[0]
+
+    def assert_replicated(
+        self, values: Any, *, group: Group | None = None, name: str | None = None
+    ) -> None:
+        """Raise on every rank unless all hold the same values, to rounding.
+
+        ``values`` is an array or a shared variable, or a list or dict of them.
+        """
+        exchange = Exchange.checked(Kind.REPLICATE, group=group, name=name)
+        exchange = replace(exchange, role=f"assert_replicated({name or ''})".removesuffix("()"))
+        if isinstance(values, dict):
+            values = [values[key] for key in sorted(values)]
+        items = values if isinstance(values, list | tuple) else [values]
+        arrays = [np.asarray(v.get_value() if hasattr(v, "get_value") else v) for v in items]
+        compare_replicas(Site(exchange), _as_arrays(exchange, arrays))
+
+
+def _message(exchange: Exchange, x: Arrays, **options: bool) -> tuple[Arrays, int]:
+    route = Route(exchange.dest, exchange.source)
+    results, route = run_message(_site(exchange), _as_arrays(exchange, x), route, **options)
+    return _like(x, results), route.source

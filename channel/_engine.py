@@ -1,0 +1,51 @@
+"""Loading the native transports. That compiles or reads a cache, and sends nothing."""
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from channel._records import STATE
+from channel._sites import PROGRAM_TABLE
+
+_WORD = ctypes.c_int64
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The native routines that Python calls."""
+
+    run: Callable[[int, int, int], int]
+    reap_spills: Callable[[], int]
+    serve: Callable[[int], int]  #: Releases the GIL.
+
+
+@contextlib.contextmanager
+def folder_lock(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Take turns with other processes, where the file system allows it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@functools.cache
+def load_engine() -> Engine:
+    from channel._events import handle_event
+
+    importlib.import_module("numba")  # Slow, and safe outside the lock.
+    with folder_lock(os.path.dirname(__file__)):  # One rank compiles; the others then read.
+        entry = importlib.import_module("channel._native.entry")
+    STATE.hook = id(handle_event)
+    STATE.programs = ctypes.addressof(PROGRAM_TABLE)
+    return Engine(
+        run=ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD)(entry.run.compiled.address),
+        reap_spills=ctypes.PYFUNCTYPE(_WORD)(entry.reap_spills.compiled.address),
+        serve=ctypes.CFUNCTYPE(_WORD, _WORD)(entry.serve.compiled.address),
+    )

@@ -1,0 +1,190 @@
+"""The description of an exchange, apart from any data and any process."""
+
+import functools
+import hashlib
+import operator
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from channel._environment import known_place
+from channel._group import Group
+from channel._records import ANYONE, DTYPES, NOBODY, Fold, Kind
+
+_FOLD_NAMES = {
+    **dict.fromkeys(("+", "sum", "add"), Fold.SUM),
+    **dict.fromkeys(("*", "prod", "product", "mul"), Fold.PROD),
+    **dict.fromkeys(("max", "maximum"), Fold.MAX),
+    **dict.fromkeys(("min", "minimum"), Fold.MIN),
+    "mean": Fold.MEAN,
+}
+_PACKAGES = ("channel", "platoon_ops", "pytensor", "pymc")
+_LONGEST_NAME = 200
+
+REDUCING = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
+ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
+SPLITTING = (Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
+JOINING = (Kind.GATHER, Kind.ALL_GATHER, Kind.ALL_TO_ALL)
+
+
+def digest(*values: object) -> int:
+    """A positive 63-bit hash that is the same in every process."""
+    raw = hashlib.blake2b(repr(values).encode(), digest_size=8).digest()
+    return int.from_bytes(raw, "little") >> 1 or 1
+
+
+def source_line() -> str:
+    """The innermost line on the stack that is the user's."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "").partition(".")[0]
+        if module not in _PACKAGES and module not in sys.stdlib_module_names:
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return np.dtype(dtype).name
+
+
+def parse_fold(op: object) -> Fold:
+    if not isinstance(op, str):
+        raise TypeError(f"op must be the name of a reduction, not {op!r}.")
+    if op not in _FOLD_NAMES:
+        raise ValueError(f"{op!r} is no reduction. Use sum, mean, prod, max or min.")
+    return _FOLD_NAMES[op]
+
+
+def integer(value: Any, role: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{role} must be an integer, not {value!r}.")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One exchange as the user wrote it. Ranks count within ``ranks``, or the world."""
+
+    kind: Kind
+    fold: Fold = Fold.SUM
+    root: int = 0
+    ranks: tuple[int, ...] | None = None
+    name: str | None = None
+    dest: int = NOBODY
+    source: int = NOBODY
+    tag: int = 0
+    order: int = 0  #: How many times it has been differentiated.
+    started: bool = False  #: Non-blocking.
+    role: str = ""  #: For an exchange that serves another: what it is for.
+    where: str = field(default="", compare=False)
+
+    @classmethod
+    def checked(
+        cls,
+        kind: Kind,
+        *,
+        op: object = "sum",
+        group: Group | None = None,
+        name: str | None = None,
+        started: bool = False,
+        tag: int = 0,
+        **places: int,
+    ) -> "Exchange":
+        """Validate a user's arguments. ``places`` are those of root, dest and source given."""
+        if group is not None and not isinstance(group, Group):
+            raise TypeError(f"group must come from worker.group() or worker.mesh(), not {group!r}.")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}.")
+        if name and len(name) > _LONGEST_NAME:
+            raise ValueError(f"A name may have {_LONGEST_NAME} characters, not {len(name)}.")
+        if integer(tag, "tag") < 0:
+            raise ValueError(f"tag must be 0 or more, not {tag}.")
+        size = group.size if group is not None else (known_place() or (0, sys.maxsize))[1]
+        for role, rank in places.items():
+            if not 0 <= integer(rank, role) < size:
+                within = "the world" if group is None else "the group"
+                raise ValueError(f"{role} {rank} is out of range: {within} has {size} rank(s).")
+        numbers: dict[str, Any] = {role: int(rank) for role, rank in places.items()}
+        ranks = None if group is None else group.ranks
+        return cls(
+            kind, parse_fold(op), ranks=ranks, name=name or None, started=started, tag=int(tag),
+            where=source_line(), **numbers,
+        )  # fmt: skip
+
+    @classmethod
+    def message(
+        cls, *, dest: int | None = None, source: int | None = None, **rest: Any
+    ) -> "Exchange":
+        """Like :meth:`checked`, for a message in which None is nobody."""
+        ends = {"dest": dest, "source": source}
+        return cls.checked(Kind.MESSAGE, **{k: v for k, v in ends.items() if v is not None}, **rest)
+
+    @property
+    def verb(self) -> str:
+        """The builder's name."""
+        if self.kind != Kind.MESSAGE:
+            return ("start_" if self.started else "") + self.kind.name.lower()
+        sends, receives = self.dest != NOBODY, self.source != NOBODY
+        return "sendrecv" if sends == receives else "send" if sends else "recv"
+
+    @property
+    def title(self) -> str:
+        """How it reads in errors, schedules and counters."""
+        if self.role:
+            return self.role
+        details = [self.fold.name.lower()] if self.kind in REDUCING else []
+        if self.kind in ROOTED:
+            details.append(f"root={self.root}")
+        for role, rank in (("dest", self.dest), ("source", self.source)):
+            if rank != NOBODY:
+                details.append(f"{role}={'any' if rank == ANYONE else rank}")
+        if self.tag:
+            details.append(f"tag={self.tag}")
+        if self.name:
+            details.append(f"name={self.name!r}")
+        prefix = ("", "backward ")[self.order] if self.order < 2 else f"order-{self.order} "
+        return prefix + self.verb + (f"({', '.join(details)})" if details else "")
+
+    def __str__(self) -> str:
+        return f"{self.title} at {self.where}"
+
+    def result_dtype(self, dtype: Any) -> str:
+        """The dtype that travels for an input's, as NumPy's mean would make it."""
+        name = _dtype_name(dtype)
+        if name not in DTYPES:
+            raise TypeError(f"{self}: {name} arrays cannot travel. Use a numeric or bool dtype.")
+        if self.fold in (Fold.MAX, Fold.MIN) and name.startswith("complex"):
+            raise TypeError(f"{self}: complex numbers have no order, so {name} is refused.")
+        return "float64" if self.fold == Fold.MEAN and np.dtype(name).kind in "biu" else name
+
+    def check_rows(self, ndims: Iterable[int]) -> None:
+        if self.kind in SPLITTING and 0 in ndims:
+            raise ValueError(f"{self}: x needs a first axis with a row for each rank, but is 0-d.")
+
+    def check_axis(self, axis: Any, ndim: int) -> int:
+        if not -ndim <= integer(axis, "axis") < ndim:
+            raise ValueError(f"{self}: axis {axis} is out of range for {ndim} dimension(s).")
+        return int(axis) % ndim
+
+    def check_sizes(self, sizes: Iterable[int]) -> np.ndarray:
+        rows = np.array([integer(size, "each of sizes") for size in sizes], np.int64)
+        count = len(self.ranks) if self.ranks else (known_place() or (0, len(rows)))[1]
+        if len(rows) != count or (rows < 0).any():
+            raise ValueError(
+                f"{self}: sizes needs a length of 0 or more for each of {count} rank(s), "
+                f"not {rows.tolist()}."
+            )
+        return rows
+
+    def aside(self, kind: Kind, purpose: str) -> "Exchange":
+        """A small collective that this exchange needs first, such as one of lengths."""
+        return Exchange(
+            kind, root=self.root, ranks=self.ranks, started=self.started,
+            role=f"{self.title} [{purpose}]", where=self.where,
+        )  # fmt: skip

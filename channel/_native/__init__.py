@@ -1,0 +1,1 @@
+"""The transports, compiled by Numba. Importing a module here compiles or loads it."""

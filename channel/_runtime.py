@@ -1,0 +1,172 @@
+"""The life of this process's runtime: its start, its failure and its end."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+from typing import Any
+
+from channel import _records
+from channel._engine import load_engine
+from channel._environment import (
+    OWNER_VARIABLE,
+    PlatoonError,
+    Settings,
+    confirm_place,
+    is_child_of_rank,
+    known_place,
+)
+from channel._exits import abort_job
+from channel._explain import BACKWARD_ADVICE
+from channel._mpi import deadline, start_mpi
+from channel._notes import Notes
+from channel._records import STATE
+from channel._sites import Site
+from channel._topology import Team, Topology
+from channel._watch import Watch
+
+LIBC = ctypes.CDLL(None)
+LIBC.calloc.restype = ctypes.c_void_p
+
+_runtime: "Runtime | None" = None
+_starting = threading.RLock()
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _runtime is not None or known_place() != (0, 1)
+    STATE.ready = 0
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def in_child() -> bool:
+    """Whether this is a child process of a rank, which must not communicate."""
+    return _forked or (_runtime is None and is_child_of_rank())
+
+
+def get_runtime() -> "Runtime":
+    """The runtime, which the first call starts together with the other ranks."""
+    global _runtime
+    if in_child():
+        raise PlatoonError(
+            "An exchange was called in a child process of a rank (forked or spawned). "
+            "Only the rank itself can communicate: return the data to it first."
+        )
+    with _starting:
+        if _runtime is None:
+            _runtime = Runtime()
+    return _runtime
+
+
+class Runtime:
+    """Everything that a rank holds in order to communicate."""
+
+    def __init__(self) -> None:
+        settings = Settings.read()
+        self.engine = load_engine()
+        self._pid = os.getpid()
+        self.mpi: Any = None
+        if known_place() == (0, 1) and os.environ.get("PLATOON_WORLD_SIZE", "1") == "1":
+            self.topology = Topology(None, 1)
+        else:
+            with deadline(settings.timeout):
+                self.mpi = start_mpi()
+                self.topology = Topology(self.mpi, settings.node_size)
+            os.environ[OWNER_VARIABLE] = str(self._pid)
+            # MPI_Finalize deletes this attribute first, should the user call it.
+            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+            self.mpi.COMM_SELF.Set_attr(key, True)
+        confirm_place(self.topology.rank, self.topology.size)
+        self.notes = Notes(self.mpi, self.topology.comms[-1] if self.mpi else None)
+        self.watch = Watch(self.topology, self.notes, settings.timeout)
+        self.last_error = ""
+        self._refusal = ""
+        self._left = False
+        self._thread: threading.Thread | None = None
+        self._background_teams: set[Team] = set()
+        atexit.register(self._leave)
+        STATE.ready = 1
+
+    def prepare(self, site: Site) -> None:
+        """Get a site ready for its first run, or say why it cannot run."""
+        if not STATE.ready:
+            reason = self._refusal or "an earlier exchange was interrupted."
+            raise PlatoonError(f"{site.exchange}: rank {self.topology.rank} cannot go on: {reason}")
+        exchange = site.exchange
+        if site.rank < 0:
+            raise PlatoonError(
+                f"{exchange}: rank {self.topology.rank} is not in the group {list(site.ranks)}."
+            )
+        highest = max(exchange.root, exchange.dest, exchange.source)
+        if highest >= site.size or max(site.ranks) >= self.topology.size:
+            raise PlatoonError(
+                f"{exchange} was built for more ranks than this world's {self.topology.size}."
+            )
+        site.team = self.topology.team(site.ranks)
+        if exchange.started:
+            self._background_teams.add(site.team)  # A job may outlive its site.
+            self._start_background()
+        site.record.team = site.team.address
+
+    def _start_background(self) -> None:
+        if self._thread is not None:
+            return
+        if self.mpi and self.mpi.Query_thread() < self.mpi.THREAD_MULTIPLE:
+            raise PlatoonError(
+                "Non-blocking exchanges need MPI_THREAD_MULTIPLE, which mpi4py asks for by default."
+            )
+        STATE.jobs_posted = LIBC.calloc(1, 256)
+        LIBC.sem_init(ctypes.c_void_p(STATE.jobs_posted), 0, 0)
+        STATE.last_entry = LIBC.calloc(1, ctypes.sizeof(_records.QueueEntry))
+        self._thread = threading.Thread(
+            target=self.engine.serve, args=(STATE.last_entry,), name="platoon", daemon=True
+        )
+        self._thread.start()
+
+    def close(self, cause: str = "") -> None:
+        """Refuse further exchanges, and tell the other ranks not to wait for this one."""
+        STATE.ready = 0
+        if self._refusal:
+            return
+        self._refusal = f"an earlier exchange failed. {cause}" if cause else "its Worker is closed."
+        for rank, link in enumerate(self.topology.links):
+            if rank != self.topology.rank:
+                self.notes.post(
+                    [rank], about="farewell", cause=cause or self.last_error, sent=link.sent
+                )
+
+    def _leave(self) -> None:
+        """Wait for all ranks to end, without spinning as ``MPI_Finalize`` would."""
+        if self._left or os.getpid() != self._pid:
+            return
+        self._left = True
+        in_step = STATE.ready or not STATE.failure or STATE.failure == _records.Status.MISMATCH
+        self.close()
+        me, began = self.topology.rank, time.monotonic()
+        while len(self.watch.gone) < self.topology.size - 1 or STATE.spills:
+            self.watch.read_notes()
+            self.engine.reap_spills()
+            self._check_unread(in_step)
+            waited = time.monotonic() - began
+            if waited > 2 and (self.watch.timed_out or (STATE.spills and not in_step)):
+                abort_job(f"rank {me} ends the job: {self._refusal}")
+            time.sleep(min(0.0002 if STATE.spills else 0.02, waited / 20))
+        self._check_unread(in_step)
+        if self._thread is not None:
+            self.topology.lanes[1].cancelled = 1
+            LIBC.sem_post(ctypes.c_void_p(STATE.jobs_posted))
+            self._thread.join()
+
+    def _check_unread(self, in_step: bool) -> None:
+        for rank, farewell in self.watch.gone.items():
+            unread = farewell["sent"] - self.topology.links[rank].received
+            if unread and in_step:
+                abort_job(
+                    f"PlatoonError: rank {self.topology.rank} ended without receiving {unread} "
+                    f"message(s) from rank {rank}. Each send needs a recv with its tag and "
+                    f"group. If they are derivatives: {BACKWARD_ADVICE}"
+                )
