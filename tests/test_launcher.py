@@ -244,6 +244,13 @@ class TestFailure:
         assert result.returncode == 3
         assert result.stderr == f"platoon-launcher: interrupted by {number.name}\n"
 
+    def test_no_shared_memory_stays_behind(self, idle_job):
+        job, rank = idle_job
+        segments = {area.path for area in rank.memory_maps() if area.path.startswith("/dev/shm/")}
+        rank.kill()
+        assert job.finish().returncode == 1
+        assert not [path for path in segments if os.path.exists(path)]
+
     def test_killed_supervisor(self, idle_job):
         job, rank = idle_job
         rank.parent().kill()

@@ -18,6 +18,7 @@ from ._outcome import ExitCode, JobError
 from ._processes import adopt_orphans, describe_exit, end_descendants
 from ._protocol import GRACE_SECONDS, Plan
 from ._runner import first_failure
+from ._segments import mapped_segments, remove_segments
 from ._switchboard import Switchboard
 
 # With the scripts' grace, the waits after a failure add up to less than 5 s.
@@ -62,6 +63,7 @@ class _Job:
         self._selector = selector
         self._interrupts = interrupts
         self._ending = False
+        self._segments: set[bytes] = set()
         self._ranks = Switchboard(plan.socket_path, selector)
         mpiexec = mpiexec_command(plan.size) if plan.size > 1 else []
         supervisor = [sys.executable, "-P", "-m", f"{__package__}._supervisor"]
@@ -81,6 +83,7 @@ class _Job:
         """Return when every rank has succeeded; raise as soon as that cannot happen."""
         ranks = self._ranks
         self._serve(lambda: self._interrupts or self._failure() or ranks.lost or self._exited())
+        self._segments = mapped_segments()  # Now, while ranks are still alive to show them.
         if self._interrupts:
             name = self._interrupts[0].name
             raise JobError(ExitCode.OS_ERROR_OR_INTERRUPT, f"interrupted by {name}")
@@ -104,6 +107,7 @@ class _Job:
             self._serve(self._exited, _MPIEXEC_SECONDS)
         finally:
             end_descendants(grace=0)
+            remove_segments(self._segments)
 
     def _unexplained_failure(self) -> JobError:
         """Describe a job that ended with no script seen to fail."""

@@ -14,6 +14,7 @@ import dataclasses
 import json
 import os
 import struct
+import zlib
 from collections.abc import Sequence
 from typing import Self
 
@@ -41,9 +42,11 @@ class Plan:
 
     def to_words(self) -> list[str]:
         """Encode as arguments that no mpiexec interprets, as it would ``:`` or ``--mca``."""
-        text = base64.b64encode(json.dumps(dataclasses.asdict(self)).encode()).decode()
+        # Compressed, since Open MPI joins all the arguments in one variable of at most 128 KiB.
+        packed = zlib.compress(json.dumps(dataclasses.asdict(self)).encode())
+        text = base64.b64encode(packed).decode()
         return [text[start : start + _WORD_LENGTH] for start in range(0, len(text), _WORD_LENGTH)]
 
     @classmethod
     def from_words(cls, words: Sequence[str]) -> Self:
-        return cls(**json.loads(base64.b64decode("".join(words))))
+        return cls(**json.loads(zlib.decompress(base64.b64decode("".join(words)))))
