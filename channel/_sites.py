@@ -70,7 +70,10 @@ class Program:
     order, so that it stays in Numba's cache from run to run.
     """
 
-    def __init__(self, exchanges: Sequence[Exchange], shape: object = None) -> None:
+    def __init__(self, exchanges: Sequence[Exchange] = (), shape: object = None) -> None:
+        self.define(exchanges, shape)
+
+    def define(self, exchanges: Sequence[Exchange], shape: object) -> None:
         self.exchanges = tuple(exchanges)
         self._shape = shape  #: Anything else that tells this function from others.
         self._records = (_records.Site * len(exchanges))()

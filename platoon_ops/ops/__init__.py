@@ -1,0 +1,1 @@
+"""The Ops, a family a file. Their public names are in :mod:`platoon_ops`."""

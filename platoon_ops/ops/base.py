@@ -1,0 +1,343 @@
+"""What all exchanges share: stamps, shapes, derivatives, batching and running in Python."""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor import config
+from pytensor.gradient import disconnected_type
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import _vectorize_node
+
+from channel._calls import run_collective
+from channel._exchange import JOINING, SPLITTING, Exchange, source_line
+from channel._records import Kind, Phase
+from channel._sites import Program, Site
+from platoon_ops.ops.local import Place, connected, tie
+from platoon_ops.ops.python_op import PythonOp, is_float
+from platoon_ops.ops.stamps import Stamp, derived, new_stamp, standing_for, tick
+
+TOKEN = ps.int64
+
+#: The node that each stamped op was first applied in.
+ORIGINALS: "weakref.WeakValueDictionary[Any, Apply]" = weakref.WeakValueDictionary()
+
+_CLASSES: dict[Kind, type["ExchangeOp"]] = {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """An exchange's place in a compiled function."""
+
+    program: Program
+    position: int
+    phase: Phase = Phase.WHOLE
+
+    @property
+    def site(self) -> Site:
+        return self.program.sites[self.position]
+
+
+class ExchangeOp(PythonOp):
+    """An exchange of a list of arrays.
+
+    A node's inputs are its ``count`` arrays, and then integer details: for uneven
+    blocks, each array's rows on every rank. The schedule adds a token and the position
+    as the last inputs, and the token as the last output.
+
+    A linear collective names its ``kind`` and its ``adjoint``, and has the rest from here.
+    """
+
+    __props__ = ("exchange", "replicated", "inplace", "count", "stamp", "step", "destroys")
+
+    kind: ClassVar[Kind]
+    adjoint: ClassVar[Kind]
+    can_destroy: ClassVar[bool] = False
+    passes_through: ClassVar[bool] = False  #: Its results are its inputs.
+
+    exchange: Exchange
+    replicated = False
+    inplace = False  #: The user's hint.
+    count = 0
+    stamp: Stamp | None = None
+    step: Step | None = None
+    destroys: tuple[int, ...] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "kind" in cls.__dict__:
+            _CLASSES[cls.kind] = cls
+
+    @classmethod
+    def of(cls, exchange: Exchange, **props: Any) -> Self:
+        op = cls.__new__(cls)
+        op.__dict__.update(props, exchange=exchange)
+        return op
+
+    def changed(self, **props: Any) -> Self:
+        op = copy.copy(self)
+        op.__dict__.update(props)
+        return op
+
+    def __str__(self) -> str:
+        title = self.exchange.title
+        details = [title[title.index("(") + 1 : -1]] if title.endswith(")") else []
+        details += [title] * bool(self.exchange.role and not details)
+        details += ["backward"] * (self.exchange.order % 2) + ["replicated"] * self.replicated
+        if self.step is not None and self.step.phase != Phase.WHOLE:
+            details.append(self.step.phase.name.lower())
+        details += ["inplace"] * bool(self.destroys)
+        return type(self).__name__ + (f"{{{', '.join(details)}}}" if details else "")
+
+    __repr__ = __str__
+
+    # Building
+
+    @property
+    def result_count(self) -> int:
+        """How many arrays a node returns. The schedule hands on passed-through ones itself."""
+        if self.step is not None and (self.passes_through or self.step.phase == Phase.START):
+            return 0
+        return self.count
+
+    @property
+    def view_map(self) -> dict[int, list[int]]:
+        return {i: [i] for i in range(self.result_count)} if self.passes_through else {}
+
+    @property
+    def destroy_map(self) -> dict[int, list[int]]:
+        return {index: [index] for index in self.destroys}
+
+    def split_inputs(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """A node's arrays, and its details."""
+        return list(inputs[: self.count]), list(inputs[self.count : -2 if self.step else None])
+
+    def make_node(self, *inputs: Any) -> Apply:
+        op = self
+        if op.stamp is None:  # Each application is an exchange of its own.
+            stamp = new_stamp()
+            exchange = replace(
+                op.exchange,
+                started=stamp.span is not None and op.kind != Kind.REPLICATE,
+                where=stamp.where or (op.exchange.where if op.count else source_line()),
+            )
+            op = op.changed(exchange=exchange, count=op.count or len(inputs), stamp=stamp)
+        arrays, details = op.split_inputs(inputs)
+        arrays = [pt.as_tensor_variable(x) for x in arrays]
+        arrays = [x.astype(op.exchange.result_dtype(x.dtype)) for x in arrays]
+        op.exchange.check_rows(x.ndim for x in arrays)
+        outputs = [
+            pt.tensor(dtype=x.dtype, shape=op.static_shape(x.type.shape, bool(details)))
+            for x in arrays[: op.result_count]
+        ] + op.extra_outputs()
+        inputs = (*arrays, *details, *inputs[len(arrays) + len(details) :])
+        node = Apply(op, inputs, outputs + [TOKEN()] * bool(op.step))
+        if op is not self:
+            ORIGINALS[op] = node
+        return node
+
+    def extra_outputs(self) -> list[Variable]:
+        return []
+
+    def apply(self, arrays: Sequence[Any], details: Sequence[Variable] = ()) -> list[Variable]:
+        """Apply a new op to a list of arrays."""
+        if not arrays:
+            return []
+        return self.changed(count=len(arrays)).make_node(*arrays, *details).outputs[: len(arrays)]
+
+    def build(self, x: Any) -> Any:
+        """Apply a new op to an array or a list, as the builders do."""
+        return like(x, self.apply(as_list(x)))
+
+    # Shapes
+
+    def size(self) -> Variable:
+        return Place(self.exchange.ranks, "size")()
+
+    def rank(self) -> Variable:
+        return Place(self.exchange.ranks, "rank")()
+
+    def static_shape(self, shape: tuple[int | None, ...], uneven: bool) -> tuple[int | None, ...]:
+        """Lengths that depend on the rank stay unknown, so that a graph suits any rank."""
+        if self.kind == Kind.ALL_TO_ALL:
+            return shape
+        core = shape[1:] if self.kind in SPLITTING or uneven else shape
+        return (None, *core) if self.kind in JOINING or uneven else core
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        details = self.split_inputs(node.inputs)[1]
+        results = [
+            self.result_shape(tuple(shape), details[index] if details else None)
+            for index, shape in enumerate(shapes[: self.result_count])
+        ]
+        return results + [out.type.shape for out in node.outputs[len(results) :]]
+
+    def result_shape(self, shape: tuple[Any, ...], sizes: Variable | None) -> tuple[Any, ...]:
+        core = shape[1:] if self.kind in SPLITTING or sizes is not None else shape
+        if self.kind not in JOINING:
+            return core if sizes is None else (sizes[self.rank()], *core)
+        rows = self.size() if sizes is None else sizes.sum()
+        if self.kind == Kind.GATHER:
+            rows = rows * pt.eq(self.rank(), self.exchange.root)
+        return (rows, *core)
+
+    # Running
+
+    def site(self) -> Site:
+        """Without a schedule, as when a test calls ``perform``, the op acts as an eager call."""
+        return self.step.site if self.step else Site(replace(self.exchange, started=False))
+
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
+        arrays, details = self.split_inputs(inputs)
+        results = self.run([np.asarray(x) for x in arrays], details)
+        results = results[: self.result_count] + results[self.count :] + [np.int64(0)]
+        for cell, result in zip(storage, results, strict=False):
+            cell[0] = result
+
+    def run(self, arrays: list[np.ndarray], details: list[np.ndarray]) -> list[Any]:
+        out = None
+        if self.destroys:
+            out = [
+                x if i in self.destroys and x.flags.carray else np.empty(x.shape, x.dtype)
+                for i, x in enumerate(arrays)
+            ]
+        phase = self.step.phase if self.step else Phase.WHOLE
+        return run_collective(self.site(), arrays, details or None, out, phase)
+
+    # Derivatives
+
+    def related(
+        self, kind: Kind, *, order: int = 1, replicated: bool = False, **fields: Any
+    ) -> "ExchangeOp":
+        """An op on the same group, with the same name and source line, for a derivative."""
+        exchange = replace(self.exchange, kind=kind, order=self.exchange.order + order, **fields)
+        return _CLASSES[kind].of(exchange, replicated=replicated)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Other ranks may use any array of the list, so each reaches all results."""
+        return [
+            [
+                max(i, o) < self.count and (i == o or (is_float(x) and is_float(out)))
+                for o, out in enumerate(node.outputs)
+            ]
+            for i, x in enumerate(node.inputs)
+        ]
+
+    def _floats(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        derivatives: Sequence[Variable],
+        shaped_like: Sequence[Variable],
+    ) -> tuple[list[int], "Operands"]:
+        arrays, details = self.split_inputs(inputs)
+        picked = [index for index, x in enumerate(arrays) if is_float(x)]
+        given = [
+            derivatives[i] if connected(derivatives[i]) else pt.zeros_like(shaped_like[i])
+            for i in picked
+        ]
+        if given and not self.exchange.order:  # A derivative brings its forward node along.
+            given[0] = tie(given[0], outputs[-1])
+        return picked, Operands(
+            [arrays[i] for i in picked], [outputs[i] for i in picked], given,
+            self.derivative_details(picked, details, outputs),
+        )  # fmt: skip
+
+    def derivative_details(
+        self, picked: list[int], details: list[Variable], outputs: Sequence[Variable]
+    ) -> list[Variable]:
+        return [details[index] for index in picked] if details else []
+
+    def pullback(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+    ) -> list[Variable]:
+        op = outputs[0].owner.op if self.stamp is None else self
+        assert op.stamp is not None
+        gradients = [disconnected_type() for _ in inputs]
+        for index, x in enumerate(inputs[: op.count]):
+            if not is_float(x) and connected(cotangents[index]):
+                gradients[index] = pt.zeros_like(x, dtype=config.floatX)
+        picked, operands = op._floats(inputs, outputs, cotangents, outputs)
+        if any(connected(cotangents[index]) for index in picked):
+            with standing_for(derived(op.stamp, reverse=True)):
+                for index, gradient in zip(picked, op.backward(operands), strict=True):
+                    gradients[index] = gradient
+        return gradients
+
+    def grad(self, inputs: Sequence[Variable], output_grads: Sequence[Variable]) -> list[Variable]:
+        node = self.make_node(*inputs)
+        missing = [disconnected_type() for _ in node.outputs[len(output_grads) :]]
+        return node.op.pullback(node.inputs, node.outputs, [*output_grads, *missing])
+
+    def pushforward(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+    ) -> list[Variable]:
+        op = outputs[0].owner.op if self.stamp is None else self
+        assert op.stamp is not None
+        results = [pt.zeros_like(out) for out in outputs]
+        picked, operands = op._floats(inputs, outputs, tangents, inputs)
+        with standing_for(derived(op.stamp, reverse=False)):
+            for index, tangent in zip(picked, op.forward(operands) if picked else [], strict=True):
+                results[index] = tangent
+        return results
+
+    def backward(self, operands: "Operands") -> list[Variable]:
+        """The cotangents of the float inputs."""
+        return self.related(self.adjoint).apply(operands.derivatives, operands.details)
+
+    def forward(self, operands: "Operands") -> list[Variable]:
+        """The tangents of the float results."""
+        op = self.changed(
+            stamp=None, exchange=replace(self.exchange, order=self.exchange.order + 2)
+        )
+        return op.apply(operands.derivatives, operands.details)
+
+
+@dataclass
+class Operands:
+    """The float arrays of a node that is being differentiated."""
+
+    inputs: list[Variable]
+    outputs: list[Variable]
+    derivatives: list[Variable]  #: Cotangents of the outputs, or tangents of the inputs.
+    details: list[Variable]
+
+
+def _is_list(x: Any) -> bool:
+    """A list of plain numbers is one array."""
+    return isinstance(x, list | tuple) and (not x or any(hasattr(item, "dtype") for item in x))
+
+
+def as_list(x: Any) -> list[Variable]:
+    return [pt.as_tensor_variable(item) for item in (x if _is_list(x) else [x])]
+
+
+def like(x: Any, results: list[Variable]) -> Any:
+    return results if _is_list(x) else results[0]
+
+
+@_vectorize_node.register(ExchangeOp)
+def _vectorize_exchange(op: ExchangeOp, node: Apply, *inputs: Variable) -> list[Variable]:
+    """One exchange for the whole batch. Where the first axis counts ranks, the batch goes last."""
+    assert op.stamp is not None
+    arrays, details = op.split_inputs(inputs)
+    details = [detail[(0,) * (detail.ndim - 1)] for detail in details]  # Alike over the batch.
+    batches = [new.ndim - old.ndim for new, old in zip(arrays, node.inputs, strict=False)]
+    if op.kind not in (*SPLITTING, *JOINING):
+        batches = [0] * op.count
+    arrays = [pt.moveaxis(x, range(n), range(-n, 0)) for x, n in zip(arrays, batches, strict=True)]
+    moment = tick()
+    stamp = op.stamp.mapped(lambda key: (*key, moment))
+    outputs = op.changed(stamp=stamp).make_node(*arrays, *details).outputs
+    results = [
+        pt.moveaxis(y, range(-n, 0), range(n)) for y, n in zip(outputs, batches, strict=False)
+    ]
+    return results + outputs[op.count :]

@@ -1,0 +1,71 @@
+"""The derivatives of reductions: each is that of the sum, times a local factor."""
+
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Variable
+
+from channel._records import Fold, Kind
+from channel._sites import members
+from platoon_ops.ops.base import ExchangeOp, Operands
+
+
+class FoldingOp(ExchangeOp):
+    """A collective that reduces."""
+
+    def backward(self, operands: Operands) -> list[Variable]:
+        fold = self.exchange.fold
+        if self.replicated:
+            gradients = self.related(Kind.REPLICATE, fold=Fold.SUM).apply(operands.derivatives)
+        elif fold == Fold.MEAN and self.kind == Kind.ALL_REDUCE:
+            return super().backward(operands)
+        else:
+            adjoint = self.related(self.adjoint, fold=Fold.SUM)
+            gradients = adjoint.apply(operands.derivatives, operands.details)
+        return self._scaled(gradients, operands, order=1)
+
+    def forward(self, operands: Operands) -> list[Variable]:
+        if self.exchange.fold in (Fold.SUM, Fold.MEAN):
+            return super().forward(operands)
+        tangents = self._scaled(operands.derivatives, operands, order=2)
+        total = self.related(self.kind, order=2, replicated=self.replicated, fold=Fold.SUM)
+        return total.apply(tangents, operands.details)
+
+    def _scaled(self, values: list[Variable], operands: Operands, order: int) -> list[Variable]:
+        """Multiply by the reduction's derivative with respect to this rank's input."""
+        fold = self.exchange.fold
+        if fold == Fold.SUM:
+            return values
+        if fold == Fold.MEAN:
+            return [value / self.size().astype(value.dtype) for value in values]
+        if fold == Fold.PROD:
+            stacks = self.related(Kind.ALL_GATHER, order=order, fold=Fold.SUM).apply(
+                operands.inputs
+            )
+            return [v * self._product_of_others(s) for v, s in zip(values, stacks, strict=True)]
+        inputs = [disconnected_grad(x) for x in operands.inputs]
+        winners = operands.outputs
+        if self.kind != Kind.ALL_REDUCE:
+            winners = self.related(Kind.ALL_REDUCE, order=order).apply(inputs)
+        wins = [
+            (pt.eq(x, disconnected_grad(best)) | pt.isnan(x)).astype("int32")
+            for x, best in zip(inputs, winners, strict=True)
+        ]
+        ties = self.related(Kind.ALL_REDUCE, order=order, fold=Fold.SUM).apply(wins)
+        return [
+            pt.switch(
+                won, value / disconnected_grad(count.astype(value.dtype)), pt.zeros_like(value)
+            )
+            for value, won, count in zip(values, wins, ties, strict=True)
+        ]
+
+    def _product_of_others(self, stack: Variable) -> Variable:
+        """By multiplications alone: ``pt.prod``'s second derivative fails at zeros."""
+        count = len(members(self.exchange))
+        rows = pt.set_subtensor(stack[self.rank()], 1)
+        leftovers = []
+        while count > 1:
+            if count % 2:
+                leftovers.append(rows[count - 1])
+            count //= 2
+            rows = rows[:count] * rows[count : 2 * count]
+        return pt.mul(rows[0], *leftovers) if leftovers else rows[0]

@@ -1,0 +1,70 @@
+"""Exchanges that return their inputs unchanged: ``replicate`` and ``barrier``."""
+
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from channel._calls import run_collective
+from channel._exchange import Exchange
+from channel._group import Group
+from channel._records import Kind, Phase
+from platoon_ops.ops.base import ExchangeOp, Operands
+
+
+class Replicate(ExchangeOp):
+    """The Op behind :func:`replicate`."""
+
+    kind = Kind.REPLICATE
+    passes_through = True
+
+    def __init__(self, *, group: Group | None = None, name: str | None = None) -> None:
+        self.exchange = Exchange.checked(self.kind, group=group, name=name)
+
+    def run(self, arrays: list[np.ndarray], details: list[np.ndarray]) -> list[Any]:
+        site = self.site()
+        if not site.record.compared:
+            run_collective(site, arrays, out=arrays)
+        return arrays
+
+    def backward(self, operands: Operands) -> list[Variable]:
+        total = self.related(Kind.ALL_REDUCE, replicated=True, root=0)
+        return total.apply(operands.derivatives)
+
+
+class Barrier(ExchangeOp):
+    """The Op behind :func:`barrier`."""
+
+    kind = Kind.BARRIER
+    passes_through = True
+
+    def __init__(self, *, group: Group | None = None, name: str | None = None) -> None:
+        self.exchange = Exchange.checked(self.kind, group=group, name=name)
+
+    def run(self, arrays: list[np.ndarray], details: list[np.ndarray]) -> list[Any]:
+        run_collective(self.site(), [], phase=self.step.phase if self.step else Phase.WHOLE)
+        return arrays
+
+    def backward(self, operands: Operands) -> list[Variable]:
+        return operands.derivatives
+
+    forward = backward
+
+
+def replicate(x: Any, *, group: Group | None = None, name: str | None = None) -> Any:
+    """Mark where a value that all ranks share enters a rank's own work.
+
+    It returns ``x``, and its gradient sums over the ranks. A function's first call
+    checks that ``x`` is the same on all of them, to rounding; later calls send nothing.
+
+    Parameters
+    ----------
+    x : tensor or list of tensors
+        The gradients of a list are summed in one exchange.
+    """
+    return Replicate(group=group, name=name).build(x)
+
+
+def barrier(x: Any, *, group: Group | None = None, name: str | None = None) -> Any:
+    """Return ``x`` once all ranks have computed theirs. The gradient passes without waiting."""
+    return Barrier(group=group, name=name).build(x)

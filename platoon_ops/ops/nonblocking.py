@@ -1,0 +1,59 @@
+"""Non-blocking collectives: ``start_all_reduce`` and its like, and ``wait``.
+
+``wait`` builds the ordinary node, stamped with the times of both calls, so that every
+derivative is the blocking op's. The schedule then splits it into a start and a wait.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from channel._exchange import source_line
+from platoon_ops.ops import blocks, markers, reductions
+from platoon_ops.ops.stamps import Stamp, new_stamp, standing_for
+
+
+class Handle:
+    """A collective that has been started in a graph. :func:`wait` takes it once."""
+
+    def __init__(self, name: str, build: Callable[[], Any]) -> None:
+        self._text = f"{name} at {source_line()}"
+        self._where = source_line()
+        self._build: Callable[[], Any] | None = build
+        self._start = new_stamp()
+
+    def __repr__(self) -> str:
+        return f"<handle of {self._text}>"
+
+
+def wait(handle: Handle) -> Any:
+    """The result of a started collective."""
+    if not isinstance(handle, Handle):
+        raise TypeError(f"wait takes the handle that a start_ builder returns, not {handle!r}.")
+    build, handle._build = handle._build, None
+    if build is None:
+        raise ValueError(f"{handle._text} has already been waited for.")
+    start = handle._start
+    with standing_for(Stamp(start.key, start.born, (start.key, new_stamp().key), handle._where)):
+        return build()
+
+
+def _starter(builder: Callable[..., Any]) -> Callable[..., Handle]:
+    def start(x: Any, *args: Any, **kwargs: Any) -> Handle:
+        x = list(x) if isinstance(x, list) else x
+        builder(x, *args, **kwargs)  # Bad arguments are refused at the start's own line.
+        return Handle(start.__name__, lambda: builder(x, *args, **kwargs))
+
+    start.__name__ = start.__qualname__ = f"start_{builder.__name__}"
+    start.__doc__ = f"Start :func:`{builder.__name__}`, and return a handle for :func:`wait`."
+    return start
+
+
+start_all_reduce = _starter(reductions.all_reduce)
+start_reduce = _starter(reductions.reduce)
+start_broadcast = _starter(reductions.broadcast)
+start_gather = _starter(blocks.gather)
+start_all_gather = _starter(blocks.all_gather)
+start_scatter = _starter(blocks.scatter)
+start_reduce_scatter = _starter(blocks.reduce_scatter)
+start_all_to_all = _starter(blocks.all_to_all)
+start_barrier = _starter(markers.barrier)

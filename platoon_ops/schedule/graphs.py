@@ -1,0 +1,66 @@
+"""Looking into, and rebuilding, graphs that hold exchanges."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan, ScanInfo
+
+from platoon_ops.ops.base import ExchangeOp
+
+#: Given a node and its new inputs, its new outputs; or None to copy it as it is.
+Visitor = Callable[[Apply, list[Variable]], Sequence[Variable] | None]
+
+
+def exchanges_in(op: Any) -> Iterator[ExchangeOp]:
+    """The exchanges that an op performs and that no schedule has taken yet."""
+    op = getattr(op, "core_op", op)
+    if isinstance(op, ExchangeOp):
+        if op.step is None:
+            yield op
+    elif (inner := getattr(op, "fgraph", None)) is not None:
+        for node in inner.apply_nodes:
+            yield from exchanges_in(node.op)
+
+
+def communicates(op: Any) -> bool:
+    return next(exchanges_in(op), None) is not None
+
+
+def copy_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+        return list(node.outputs)
+    return node.clone_with_new_inputs(inputs, strict=False).outputs
+
+
+def rebuild(
+    outputs: Iterable[Variable],
+    replacements: dict[Variable, Variable] | None = None,
+    visit: Visitor = lambda node, inputs: None,
+) -> list[Variable]:
+    """Copy what changes in a graph, from its inputs on."""
+    outputs = list(outputs)
+    new = dict(replacements or {})
+    for node in list(toposort(outputs, blockers=new)):
+        inputs = [new.get(x, x) for x in node.inputs]
+        results = visit(node, inputs)
+        for old, result in zip(node.outputs, results or copy_node(node, inputs), strict=True):
+            new.setdefault(old, result)
+    return [new.get(out, out) for out in outputs]
+
+
+def open_graph(
+    op: Any, inputs: Sequence[Variable] | None = None
+) -> tuple[list[Variable], list[Variable]]:
+    """A private copy of an op's inner graph, on new inputs or the given ones."""
+    graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph.clone()
+    inputs = [x.type() for x in graph.inputs] if inputs is None else list(inputs)
+    return inputs, rebuild(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
+
+
+def remake_scan(op: Scan, inputs: list[Variable], outputs: list[Variable], info: ScanInfo) -> Scan:
+    return Scan(
+        inputs, outputs, info, mode=op.mode, truncate_gradient=op.truncate_gradient, name=op.name,
+        profile=op.profile, allow_gc=op.allow_gc, strict=op.strict,
+    )  # fmt: skip

@@ -1,0 +1,72 @@
+"""Exchanging in place wherever the graph allows. A fresh large result costs page faults."""
+
+from collections.abc import Callable, Sequence
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.destroyhandler import DestroyHandler
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.utils import InconsistencyError
+
+from platoon_ops.ops.base import ExchangeOp
+
+_Choice = tuple[int, int]  #: A node's position in the program, and one of its inputs.
+
+
+def _may_destroy(variable: Variable, protected: set[Variable]) -> bool:
+    """A quick test, which spares most of the full validations that would fail."""
+    while variable.owner is not None and variable.index in variable.owner.op.view_map:
+        variable = variable.owner.inputs[variable.owner.op.view_map[variable.index][0]]
+    return not isinstance(variable, Constant) and variable not in protected
+
+
+def _as_many_as_possible(
+    choices: Sequence[_Choice], attempt: Callable[[Sequence[_Choice]], bool]
+) -> None:
+    """Validation reads the whole graph, so try all at once, and halve on failure."""
+    if choices and not attempt(choices) and len(choices) > 1:
+        _as_many_as_possible(choices[: len(choices) // 2], attempt)
+        _as_many_as_possible(choices[len(choices) // 2 :], attempt)
+
+
+class WorkInPlace(GraphRewriter):
+    def add_requirements(self, fgraph: FunctionGraph) -> None:
+        fgraph.attach_feature(DestroyHandler())
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        nodes: dict[int, Apply] = {
+            node.op.step.position: node
+            for node in fgraph.apply_nodes
+            if isinstance(node.op, ExchangeOp) and node.op.step and node.op.can_destroy
+            and node.op.result_count and not getattr(node.op, "dynamic", False)
+        }  # fmt: skip
+        protected = set(fgraph.outputs)
+        for feature in fgraph._features:
+            protected.update(getattr(feature, "protected", ()))
+
+        def attempt(choices: Sequence[_Choice]) -> bool:
+            wanted: dict[int, list[int]] = {}
+            for position, index in choices:
+                wanted.setdefault(position, []).append(index)
+            checkpoint, changed = fgraph.checkpoint(), {}
+            try:
+                for position, indices in wanted.items():
+                    old = nodes[position]
+                    op = old.op.changed(destroys=(*old.op.destroys, *indices))
+                    changed[position] = new = op.make_node(*old.inputs)
+                    pairs = list(zip(old.outputs, new.outputs, strict=True))
+                    fgraph.replace_all(pairs, reason="platoon_work_in_place")
+                fgraph.validate()
+            except InconsistencyError:
+                fgraph.revert(checkpoint)
+                return False
+            nodes.update(changed)
+            return True
+
+        choices = [
+            (position, index)
+            for position, node in sorted(nodes.items())
+            for index, x in enumerate(node.inputs[: node.op.count])
+            if _may_destroy(x, protected) and node.inputs.count(x) == 1 and not node.op.destroys
+        ]
+        _as_many_as_possible(choices, attempt)

@@ -1,0 +1,13 @@
+"""Showing a compiled function's schedule."""
+
+from typing import IO, Any
+
+from platoon_ops.schedule.tokens import Begin
+
+
+def print_schedule(function: Any, file: IO[str] | None = None) -> None:
+    """Print the exchanges of a compiled function, in the order in which this rank runs them."""
+    if not hasattr(function, "maker"):
+        raise TypeError(f"print_schedule takes the result of pytensor.function, not {function!r}.")
+    begins = [node.op for node in function.maker.fgraph.apply_nodes if isinstance(node.op, Begin)]
+    print("\n".join(line for begin in begins for line in begin.lines) or "no exchanges", file=file)

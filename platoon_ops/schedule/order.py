@@ -1,0 +1,95 @@
+"""The order of a graph's nodes: exchanges by their keys, unless data says otherwise."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+
+from channel import PlatoonError
+from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.stamps import Key
+from platoon_ops.schedule.graphs import exchanges_in, rebuild
+
+
+def by_priority(
+    nodes: Sequence[Apply],
+    before: Callable[[Apply], Iterable[Apply]],
+    priority: Callable[[Apply], Any],
+) -> Iterator[Apply]:
+    """A topological order that always takes the ready node with the lowest priority."""
+    index = {node: i for i, node in enumerate(nodes)}
+    missing, followers = {}, defaultdict(list)
+    for node in nodes:
+        needs = {other for other in before(node) if other in index}
+        missing[node] = len(needs)
+        for other in needs:
+            followers[other].append(node)
+    ready = [(priority(node), index[node]) for node in nodes if not missing[node]]
+    heapq.heapify(ready)
+    while ready:
+        node = nodes[heapq.heappop(ready)[1]]
+        yield node
+        for follower in followers[node]:
+            missing[follower] -= 1
+            if not missing[follower]:
+                heapq.heappush(ready, (priority(follower), index[follower]))
+
+
+def _keys(nodes: Iterable[Apply]) -> dict[Apply, Key]:
+    """A loop stands where its last exchange does: a backward one also holds forward ones."""
+    keys = {}
+    for node in nodes:
+        if inner := [op.stamp.key for op in exchanges_in(node.op) if op.stamp]:
+            keys[node] = max(inner)
+    return keys
+
+
+def merge_copies(outputs: list[Variable]) -> list[Variable]:
+    """Make one node of the copies of an exchange that have the same inputs."""
+    keys = _keys(toposort(outputs))
+    if len(set(keys.values())) == len(keys):
+        return outputs
+    seen: dict[Any, list[Variable]] = {}
+
+    def merge(node: Apply, inputs: list[Variable]) -> list[Variable]:
+        identity = node.op, tuple(x.signature() if isinstance(x, Constant) else x for x in inputs)
+        if identity not in seen:
+            seen[identity] = node.clone_with_new_inputs(inputs, strict=False).outputs
+        return seen[identity]
+
+    return rebuild(outputs, visit=merge)
+
+
+def program_order(outputs: list[Variable]) -> list[Apply]:
+    """All nodes behind ``outputs``, with the exchanges in the order that they run in."""
+    nodes = list(toposort(outputs))
+    keys = _keys(nodes)
+    places = {node: (key, key) for node, key in keys.items()}
+    # A backward start stands where the forward wait did, but starts must keep their order.
+    earliest: dict[Key, Key] = {}
+    for node in sorted(keys, key=keys.__getitem__):
+        if isinstance(node.op, ExchangeOp) and node.op.stamp and node.op.stamp.span:
+            call = keys[node][:1]
+            earliest[call] = max(earliest.get(call, ()), node.op.stamp.span[0])
+            places[node] = earliest[call], keys[node]
+    order = list(
+        by_priority(nodes, lambda n: (x.owner for x in n.inputs), lambda n: places.get(n, ()))
+    )
+    copies = defaultdict(list)
+    for node in order:
+        if node in keys:
+            copies[keys[node]].append(node)
+    for group in copies.values():
+        for first, second in itertools.pairwise(group):
+            if not any(x.owner is first for x in ancestors(second.inputs)):
+                raise PlatoonError(
+                    f"{next(exchanges_in(first.op)).exchange} stands twice in this function, as "
+                    "copies (from graph_replace, clone_replace or unpickling) that nothing orders, "
+                    "so ranks could swap their data. Call the builder once for each use, wrap it "
+                    "in an OpFromGraph, or order the copies: consume(second_input, first_result)."
+                )
+    return order
