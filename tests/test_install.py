@@ -75,6 +75,14 @@ def make_environment(folder):
     return folder / "bin" / "python"
 
 
+def borrowed_mpi():
+    """The variables that lead another environment to this one's MPI."""
+    variables = {"PATH": os.pathsep.join([os.path.dirname(bare_mpiexec()[0]), os.environ["PATH"]])}
+    if libraries := sorted(Path(sys.prefix, "lib").glob("libmpi.*")):
+        variables["MPI4PY_LIBMPI"] = os.pathsep.join(map(str, libraries))
+    return variables
+
+
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_installed_package_runs_a_job(package, source, tmp_path):
     folder = tmp_path / "env"
@@ -84,9 +92,8 @@ def test_installed_package_runs_a_job(package, source, tmp_path):
     shutil.rmtree(source)
 
     (tmp_path / "job.py").write_text(SCRIPT)
-    path = os.pathsep.join([os.path.dirname(bare_mpiexec()[0]), os.environ["PATH"]])
     command = [folder / "bin" / "platoon-launcher", "-n", 2, "job.py"]
-    result = Job(command, env={"PATH": path, "PYTHONPATH": None}, cwd=tmp_path).finish()
+    result = Job(command, env={**borrowed_mpi(), "PYTHONPATH": None}, cwd=tmp_path).finish()
 
     assert result.returncode == 0, result.stderr
     reports = sorted(json.loads(line) for line in result.stdout.splitlines())
