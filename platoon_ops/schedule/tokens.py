@@ -17,6 +17,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.scan.op import Scan
 
+from channel import PlatoonError
 from channel._exchange import Exchange
 from channel._explain import END_OF_SCAN
 from channel._records import Kind, Phase
@@ -182,10 +183,22 @@ def _length_checks(ops: list[ExchangeOp]) -> list[ExchangeOp]:
     return [op.changed(count=1, stamp=new_stamp()) for op in (*barriers.values(), *shifts)]
 
 
+class ScheduleError(PlatoonError, AssertionError):
+    """PyTensor logs any other error of a rewrite and goes on, here with unordered exchanges."""
+
+
 class ThreadTokens(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if not any(communicates(node.op) for node in fgraph.apply_nodes):
             return
+        try:
+            self._thread(fgraph)
+        except PlatoonError as error:
+            raise ScheduleError(*error.args) from None
+        except Exception as error:
+            raise ScheduleError(f"The exchanges could not be put in order: {error}") from error
+
+    def _thread(self, fgraph: FunctionGraph) -> None:
         shape = len(fgraph.apply_nodes), [str(x.type) for x in (*fgraph.inputs, *fgraph.outputs)]
         threader = _Threader()
         outputs = threader.thread(list(fgraph.outputs))
