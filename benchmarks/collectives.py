@@ -18,7 +18,7 @@ import platoon_ops as po
 from channel import Worker
 
 SIZES = [8, 512, 4 << 10, 32 << 10, 256 << 10, 4 << 20, 64 << 20]
-SHORT_CHAIN, LONG_CHAIN = 5, 41
+SHORT_CHAIN, LONG_CHAIN = 5, 33
 
 COMM = MPI.COMM_WORLD
 NEXT, PREVIOUS = (COMM.rank + 1) % COMM.size, (COMM.rank - 1) % COMM.size
@@ -61,16 +61,20 @@ OPS = {
 }  # fmt: skip
 
 
-def compile_chain(name, length):
+def compile_chain(name, length, rewrite):
     stacked, chains, build, _ = OPS[name]
     x = pt.fmatrix() if stacked else pt.fvector()
-    if chains:
+    if rewrite:
+        y = x
+        for _ in range(length):
+            y = -(build(y) if chains else po.consume(y, build(y).shape[-1]))
+    elif chains:
         y = x
         for _ in range(length):
             y = build(y)
     else:  # The exchanges still run, and each result is freed before the next is made.
         y = sum(build(x).shape[-1] for _ in range(length))
-    inputs = [pytensor.In(x, mutable=chains, borrow=True)]
+    inputs = [pytensor.In(x, mutable=chains or rewrite, borrow=True)]
     return pytensor.function(inputs, pytensor.Out(y, borrow=True), trust_input=True)
 
 
@@ -82,9 +86,15 @@ def seconds(call, arguments, repeats):
     return COMM.allreduce(time.perf_counter() - start, MPI.MAX) / repeats
 
 
-def measure(name, chains, size, rounds):
+def measure(name, chains, size, rounds, rewrite):
     """Microseconds for one exchange: ours, mpi4py's, and a local ``np.add`` of that size."""
-    stacked, _, _, peer = OPS[name]
+    stacked, _, _, call = OPS[name]
+
+    def call_and_rewrite(*arrays):
+        call(*arrays)
+        np.negative(arrays[stacked], arrays[stacked])
+
+    peer = call_and_rewrite if rewrite else call
     block, spare = np.zeros((2, size // 4), np.float32)
     stack, spare_stack = np.zeros((2, COMM.size, size // 4), np.float32)
     for array in (block, spare, stack, spare_stack):
@@ -111,6 +121,11 @@ def main():
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="bytes a block")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--rewrite",
+        action="store_true",
+        help="negate the input after each exchange, on both sides, as a program's data changes",
+    )
     args = parser.parse_args()
     worker = Worker()
     say = print if worker.global_rank == 0 else lambda *_: None
@@ -118,10 +133,10 @@ def main():
     say(f"{COMM.size} ranks, {worker.transport}, {vendor} {'.'.join(map(str, version))}, float32")
     say(f"{'op':15}{'size':>8}{'graph µs':>11}{'mpi4py µs':>11}{'faster':>8}{'/ np.add':>10}")
     for name in args.ops:
-        chains = {length: compile_chain(name, length) for length in (1, SHORT_CHAIN, LONG_CHAIN)}
+        chains = {n: compile_chain(name, n, args.rewrite) for n in (1, SHORT_CHAIN, LONG_CHAIN)}
         for size in args.sizes[:1] if name == "barrier" else args.sizes:
             rounds = args.rounds if size < 64 << 20 else max(1, args.rounds // 3)
-            ours, theirs, add = measure(name, chains, size, rounds)
+            ours, theirs, add = measure(name, chains, size, rounds, args.rewrite)
             say(
                 f"{name:15}{show_size(size):>8}{ours:11.2f}{theirs:11.2f}"
                 f"{theirs / ours:7.2f}x{ours / add:10.2f}"

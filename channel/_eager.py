@@ -158,7 +158,7 @@ class EagerExchanges:
         name: str | None = None,
         _started: bool = False,
     ) -> Any:
-        """Reduce over the ranks. With ``dest``, which may be ``src``, write there and return None."""
+        """Reduce over the ranks. With ``dest`` (it may be ``src``), write there; return None."""
         exchange = Exchange.checked(
             Kind.ALL_REDUCE, op=op, group=group, name=name, started=_started
         )

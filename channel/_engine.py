@@ -9,10 +9,11 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from channel._records import STATE
+from channel._records import SPARE_BLOCKS, STATE
 from channel._sites import PROGRAM_TABLE
 
 _WORD = ctypes.c_int64
+_SPARE_BLOCKS = (_WORD * SPARE_BLOCKS)()
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ def load_engine() -> Engine:
     importlib.import_module("numba")  # Slow, and safe outside the lock.
     with folder_lock(os.path.dirname(__file__)):  # One rank compiles; the others then read.
         entry = importlib.import_module("channel._native.entry")
+        importlib.import_module("channel._native.results")
     STATE.hook = id(handle_event)
     STATE.programs = ctypes.addressof(PROGRAM_TABLE)
+    STATE.spare_blocks = ctypes.addressof(_SPARE_BLOCKS)
     return Engine(
         run=ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD)(entry.run.compiled.address),
         reap_spills=ctypes.PYFUNCTYPE(_WORD)(entry.reap_spills.compiled.address),

@@ -18,7 +18,7 @@ def handle_event(event: int, subject: int, detail: int) -> None:
     if event == Event.STALLED:
         _stalled(_records.Lane.from_address(subject), detail / 1e9)
     elif event == Event.LOOK_UP:
-        (ctypes.c_int64 * 2).from_address(detail)[:] = subject, Program.named(subject).address
+        (ctypes.c_int64 * 2).from_address(detail)[:] = [subject, Program.named(subject).address]
     elif event == Event.PREPARE:
         get_runtime().prepare(Site.at(subject))
     elif event == Event.COMPARE:

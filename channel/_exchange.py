@@ -122,7 +122,7 @@ class Exchange:
         cls, *, dest: int | None = None, source: int | None = None, **rest: Any
     ) -> "Exchange":
         """Like :meth:`checked`, for a message in which None is nobody."""
-        ends = {"dest": dest, "source": source}
+        ends: dict[str, Any] = {"dest": dest, "source": source}
         return cls.checked(Kind.MESSAGE, **{k: v for k, v in ends.items() if v is not None}, **rest)
 
     @property

@@ -29,6 +29,8 @@ def abort_job(text: str, *, linger: float = 0.1) -> NoReturn:
         report(text)
         for child in multiprocessing.active_children():
             child.kill()
+        if "PLATOON_WORLD_SIZE" in os.environ:
+            os._exit(1)  # platoon-launcher ends the others, with no noise from MPI.
         time.sleep(linger)
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():

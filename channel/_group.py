@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class Mesh(Mapping[str, Group]):
         if not shape or min(shape) < 1 or math.prod(shape) != world_size:
             raise ValueError(f"The mesh {axes} does not fit the world's {world_size} rank(s).")
         grid = np.arange(world_size).reshape(shape)
-        index = np.unravel_index(rank, shape)
+        index: Any = np.unravel_index(rank, shape)
         self._groups = {
             name: Group(tuple(grid[(*index[:axis], slice(None), *index[axis + 1 :])].tolist()))
             for axis, name in enumerate(axes)

@@ -15,6 +15,7 @@ SCRATCH_BYTES = 1 << 20  #: The largest piece that is received between nodes and
 CARRY_BYTES = 32 << 10  #: An all-reduce up to this size travels with its header.
 RING_CELLS = 16  #: Fragments of messages that may lie between two ranks of a node.
 PROGRAM_CACHE = 1024  #: Entries of the table that finds a compiled function's sites.
+SPARE_BLOCKS = 2  #: Dropped large results that are kept for reuse.
 
 NOBODY = -1
 ANYONE = -2
@@ -118,6 +119,9 @@ class State(ctypes.Structure):
     mpi_byte: int
     mpi_no_status: int  #: -> an MPI_Status that nothing reads; MPI_STATUS_IGNORE is not portable.
     mpi_error: int
+    copies_to_timing: int
+    slow_copies: int  #: Timed copies into the window that were slow, in a row.
+    spare_blocks: int  #: -> word[SPARE_BLOCKS]
     programs: int  #: -> (identity, address of the first Site)[PROGRAM_CACHE]
 
 

@@ -144,7 +144,7 @@ class Runtime:
         if self._left or os.getpid() != self._pid:
             return
         self._left = True
-        in_step = STATE.ready or not STATE.failure or STATE.failure == _records.Status.MISMATCH
+        in_step = STATE.failure in (_records.Status.OK, _records.Status.MISMATCH)
         self.close()
         me, began = self.topology.rank, time.monotonic()
         while len(self.watch.gone) < self.topology.size - 1 or STATE.spills:

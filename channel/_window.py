@@ -18,7 +18,7 @@ from channel._records import LINE, RING_CELLS, SLOT_BYTES
 LANES = 2
 
 _FOLDER = "/dev/shm"
-_RING_BUDGET = 1 << 20  #: For all of one rank's outgoing rings.
+_RING_BUDGET = 2 << 20  #: For all of one rank's outgoing rings.
 _PAIR_BYTES = 4 * LINE
 
 
@@ -36,7 +36,7 @@ class Layout:
     def cell_bytes(largest_node: int) -> int:
         """The size of a message fragment, which all ranks of a job must share."""
         share = _RING_BUDGET // max(1, largest_node - 1) // RING_CELLS
-        return min(32 << 10, max(1024, share & -LINE))
+        return min(128 << 10, max(1024, share & -LINE))
 
     def slots(self, lane: int, rank: int) -> int:
         return rank * self._rank_bytes + lane * self._lane_bytes

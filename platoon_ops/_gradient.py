@@ -22,7 +22,6 @@ def value_and_grad(
     A rank with nothing in ``wrt`` compiles the returned cost. See :func:`grad`.
     """
     cost = pt.as_tensor_variable(cost)
-    several = isinstance(wrt, list | tuple)
     variables = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
     constants = options.get("consider_constant") or ()
     nodes = [node for node in toposort([cost], blockers=constants) if communicates(node.op)]
@@ -38,7 +37,9 @@ def value_and_grad(
             raise NullTypeGradError(gradient.type.why_null)
     halves = [g for g in found[len(variables) :] if g is not None and is_float(g)]
     tied = [tie_both_ways(g, *halves) if g is not None and is_float(g) else g for g in gradients]
-    return tie(cost, *halves), (type(wrt)(tied) if several else tied[0])
+    if not isinstance(wrt, list | tuple):
+        return tie(cost, *halves), tied[0]
+    return tie(cost, *halves), type(wrt)(tied)
 
 
 def grad(cost: Any, wrt: Variable | Sequence[Variable], **options: Any) -> Any:

@@ -4,8 +4,10 @@ from channel._native.background import finish, serve, start
 from channel._native.blocks import part_of
 from channel._native.collectives import collective
 from channel._native.language import (
+    address,
     as_lane,
     as_state,
+    helper,
     load,
     release,
     routine,
@@ -22,16 +24,21 @@ __all__ = ["find_program", "reap_spills", "run", "serve"]
 _as_counter = view(Counter)
 
 
+@helper
+def _tell(event: int, site: Site, call: Call) -> int:
+    return ask_python(event, address(site), address(call))
+
+
 @routine
 def run(site: Site, call: Call, phase: int) -> int:
     """Perform an exchange. Anything but 0 means that a Python exception is set."""
     state = as_state(state_address())
     if site.kind == Kind.REPLICATE:
-        return 0 if site.compared else ask_python(Event.COMPARE, site, call)
-    if not (state.ready and site.team) and ask_python(Event.PREPARE, site, call):
+        return 0 if site.compared else _tell(Event.COMPARE, site, call)
+    if not (state.ready and site.team) and _tell(Event.PREPARE, site, call):
         return Status.RAISED.value
     if swap_word(state, 1):
-        return ask_python(Event.BUSY, site, call)
+        return _tell(Event.BUSY, site, call)
     lane = as_lane(state.lane)
     if site.kind == Kind.MESSAGE:
         status = message(lane, site, call, phase == Phase.PROBE)
@@ -54,7 +61,7 @@ def run(site: Site, call: Call, phase: int) -> int:
             counter.bytes += part.bytes * (part.length if part.length >= 0 else 1)
     release(state, 0)
     if status and status != Status.RAISED:
-        return ask_python(Event.FAILED, site, call)
+        return _tell(Event.FAILED, site, call)
     return status
 
 

@@ -25,9 +25,11 @@ from channel._native.language import (
     store,
     view,
 )
+from channel._native.publishing import deliver, publish
 from channel._native.waiting import SPILL_BYTES, as_spill, mpi_test, pause, two_words
 from channel._records import LINE, RING_CELLS, WORD, Cursor, Lane, Link, Status
 
+OUTWARD, INWARD, INTO_RING = range(3)
 PREFIX_BYTES = WORD  #: A cell's stamp.
 _PIECE_BYTES = 4 << 20
 _EMPTIED, _SPILLED, _CELLS = 0, LINE, 2 * LINE
@@ -52,24 +54,31 @@ def _cell(ring: int, count: int) -> int:
 
 
 @routine
-def move(cursor: Cursor, buffer: int, size: int, inward: int) -> int:
-    """Copy the next bytes of a message to a buffer, or with ``inward`` from it."""
+def move(cursor: Cursor, buffer: int, size: int, way: int) -> int:
+    """Copy the next bytes of a message to a buffer, or from it."""
+    inward = way == INWARD
     cursor.left -= size
     while size:
         if cursor.head_left:
-            at = cursor.head
+            at, whole = cursor.head, 0
             step = min(size, cursor.head_left)
             cursor.head += step
             cursor.head_left -= step
         else:
             part = as_part(cursor.part)
             at = (part.dst if inward else part.src) + cursor.offset
+            whole = part.bytes
             step = min(size, part.bytes - cursor.offset)
             cursor.offset += step
             if cursor.offset == part.bytes:
                 cursor.part += PART_BYTES
                 cursor.offset = 0
-        copy(at if inward else buffer, buffer if inward else at, step)
+        if way == INTO_RING:
+            publish(buffer, at, step)
+        elif inward:
+            deliver(at, buffer, step, whole)
+        else:
+            copy(buffer, at, step)
         buffer += step
         size -= step
     return Status.OK.value
@@ -83,7 +92,7 @@ def push(link: Link, cursor: Cursor) -> bool:
         if link.out_cells - link.out_freed == RING_CELLS:
             return False
     cell = _cell(link.out_ring, link.out_cells)
-    move(cursor, cell + PREFIX_BYTES, min(cursor.left, cell_room()), 0)
+    move(cursor, cell + PREFIX_BYTES, min(cursor.left, cell_room()), INTO_RING)
     link.out_cells += 1
     link.out_total += 1
     release(cell, link.out_total)
@@ -102,7 +111,7 @@ def spill(peer: int, cursor: Cursor, untouched: int) -> int:
         if not address(entry):
             return Status.NO_MEMORY.value
         data = address(entry) + SPILL_BYTES
-        move(cursor, data, size, 0)
+        move(cursor, data, size, OUTWARD)
         request = address(entry) + WORD
         state.mpi_error = call_pointer(
             state.mpi_isend, data, size, state.mpi_byte, peer, 0, state.message_comm, request
@@ -171,7 +180,7 @@ def fetch(lane: Lane, peer: int, buffer: int, room: int) -> int:
 def pull(lane: Lane, peer: int, fragment: int, cursor: Cursor) -> int:
     """Take a later fragment of a message, which ``peek`` found."""
     if fragment != 1:
-        move(cursor, fragment, min(cursor.left, cell_room()), 1)
+        move(cursor, fragment, min(cursor.left, cell_room()), INWARD)
         empty_cell(link_to(peer))
         return Status.OK.value
     size = min(cursor.left, _PIECE_BYTES)
@@ -185,6 +194,6 @@ def pull(lane: Lane, peer: int, fragment: int, cursor: Cursor) -> int:
         return Status.NO_MEMORY.value
     status = fetch(lane, peer, buffer, size)
     if status == Status.OK:  # Otherwise MPI may still write to the buffer.
-        move(cursor, buffer, size, 1)
+        move(cursor, buffer, size, INWARD)
         free(buffer)
     return status

@@ -3,7 +3,6 @@
 This is the native twin of ``channel._calls``.
 """
 
-import mmap
 from typing import Any
 
 import numpy as np
@@ -18,20 +17,15 @@ from channel._native.language import (
     as_site,
     as_word,
     call_symbol,
-    external,
     load,
     stack,
 )
+from channel._native.results import fresh
 
 __all__ = [
     "DIGEST", "as_site", "contiguous", "data", "enter", "fresh", "keep", "load", "run", "stack",
     "writable", "write",
 ]  # fmt: skip
-
-_HUGE_BYTES = 4 << 20
-_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
-_PAGE = mmap.PAGESIZE
-_madvise = external("madvise")
 
 
 def _raise_if(context: Any, builder: Any, failed: Any) -> None:
@@ -98,11 +92,6 @@ def writable(array: np.ndarray) -> np.ndarray:
     raise NotImplementedError("Only compiled code calls this.")
 
 
-def fresh(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """``np.empty``, with huge pages for a large array, as NumPy itself asks for."""
-    raise NotImplementedError("Only compiled code calls this.")
-
-
 @overload(contiguous, strict=False)
 def _contiguous(array: Any) -> Any:
     if array.layout == "C" or array.ndim == 0:
@@ -113,14 +102,3 @@ def _contiguous(array: Any) -> Any:
 @overload(writable, strict=False)
 def _writable(array: Any) -> Any:
     return _contiguous(array) if array.mutable else lambda array: array.copy()
-
-
-@overload(fresh, strict=False)
-def _fresh(shape: Any, dtype: Any) -> Any:
-    def allocate(shape: Any, dtype: Any) -> Any:
-        array = np.empty(shape, dtype)
-        if array.nbytes >= _HUGE_BYTES:
-            _madvise(data(array) & -_PAGE, array.nbytes, _HUGE_PAGES)
-        return array
-
-    return allocate

@@ -136,9 +136,26 @@ def _release(builder: Any, words: list[Any]) -> None:
     builder.store_atomic(words[1], _pointer(builder, words[0]), "release", 8)
 
 
+def _copy_lines(builder: Any, words: list[Any], streaming: bool) -> None:
+    with cgutils.for_range_slice(builder, I64(0), words[2], I64(64)) as (at, _):
+        dst, src = (_pointer(builder, builder.add(w, at), ir.VectorType(I64, 8)) for w in words[:2])
+        store = builder.store(builder.load(src, align=1), dst, align=64 if streaming else 1)
+        if streaming:
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
 def _copy(builder: Any, words: list[Any]) -> None:
-    dst, src = (_pointer(builder, word, ir.IntType(8)) for word in words[:2])
-    cgutils.raw_memcpy(builder, dst, src, words[2], 1)
+    """Long copies are vector loops: ``memcpy`` is far slower at some offsets on AMD processors."""
+    size = words[2]
+    is_long = builder.icmp_signed(">", size, I64(512))
+    bulk = builder.select(is_long, builder.and_(size, I64(-64)), I64(0))
+    _copy_lines(builder, [*words[:2], bulk], streaming=False)
+    dst, src = (_pointer(builder, builder.add(w, bulk), ir.IntType(8)) for w in words[:2])
+    cgutils.raw_memcpy(builder, dst, src, builder.sub(size, bulk), 1)
+
+
+def _fence(builder: Any, _: list[Any]) -> None:
+    builder.fence("seq_cst")
 
 
 def _zero(builder: Any, words: list[Any]) -> None:
@@ -177,6 +194,8 @@ acquire = _variadic(lambda b, words: b.load_atomic(_pointer(b, words[0]), "acqui
 release = _variadic(_release)
 swap_word = _variadic(lambda b, w: b.atomic_rmw("xchg", _pointer(b, w[0]), w[1], "acquire"))
 copy = _variadic(_copy)
+stream = _variadic(lambda builder, words: _copy_lines(builder, words, streaming=True))
+fence = _variadic(_fence)
 zero = _variadic(_zero)
 call_pointer = _variadic(_call_pointer)
 relax = _variadic(_relax)

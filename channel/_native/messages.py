@@ -4,6 +4,8 @@ import ctypes
 
 from channel._native.blocks import layout_of, member, part_of
 from channel._native.fragments import (
+    INWARD,
+    OUTWARD,
     cell_room,
     empty_cell,
     fetch,
@@ -150,7 +152,7 @@ def take_early(site: Site, call: Call, probing: int) -> int:
         return Status.MISMATCH.value
     cursor = _as_cursor(_new_cursor())
     _aim(cursor, 0, 0, call, envelope.bytes)
-    move(cursor, address(envelope) + _head_bytes(envelope), envelope.bytes, 1)
+    move(cursor, address(envelope) + _head_bytes(envelope), envelope.bytes, INWARD)
     call.received = envelope.number
     free(early)
     return Status.OK.value
@@ -180,13 +182,13 @@ def open_message(
         call.received = envelope.number
         link_to(peer).received += 1
         _aim(cursor, 0, 0, call, envelope.bytes)
-        move(cursor, fragment + head, size - head, 1)
+        move(cursor, fragment + head, size - head, INWARD)
     else:
         memory = keep_early(peer, head + envelope.bytes)
         if not memory:
             return Status.NO_MEMORY.value
         _aim(cursor, memory, head + envelope.bytes, call, 0)
-        move(cursor, fragment, size, 1)
+        move(cursor, fragment, size, INWARD)
     if in_ring:
         empty_cell(link_to(peer))
     return Status.OK.value
@@ -232,7 +234,7 @@ def message(lane: Lane, site: Site, call: Call, probing: int) -> int:
         _address_message(lane, site, call, to, out)
         if to == state.rank:
             memory = keep_early(to, out.left)
-            status = move(out, memory, out.left, 0) if memory else Status.NO_MEMORY.value
+            status = move(out, memory, out.left, OUTWARD) if memory else Status.NO_MEMORY.value
         elif not (link_to(to).out_ring and push(link_to(to), out)):
             status = spill(to, out, 1)
     outcome = Status.OK.value

@@ -20,6 +20,7 @@ from channel._native.blocks import (
 )
 from channel._native.folds import combine
 from channel._native.language import address, as_team, copy, helper, release, routine, view
+from channel._native.publishing import deliver, publish
 from channel._native.waiting import await_count
 from channel._records import LINE, SLOT_BYTES, Call, Cell, Kind, Lane, Pair, Part, Status, Team
 
@@ -113,13 +114,13 @@ def _pack(
 ) -> None:
     if not stride:
         src = part.dst + _own_start(team, part, slices) if slices else part.src
-        copy(to, src + at, max(0, min(size, _block(part, team.rank, slices) - at)))
+        publish(to, src + at, max(0, min(size, _block(part, team.rank, slices) - at)))
         return
     src = part.src + at
     for rank in range(team.size):
         block = _block(part, rank, slices)
         if rank != team.rank or (kind == Kind.REDUCE_SCATTER and rank > 1):
-            copy(to + rank * stride, src, max(0, min(size, block - at)))
+            publish(to + rank * stride, src, max(0, min(size, block - at)))
         src += block
 
 
@@ -145,7 +146,7 @@ def _unpack(
             block = _block(part, rank, slices)
             if rank != me or not slices:
                 src = own if rank == me else _pair(lane, team, rank).data + used
-                copy(dst, src, max(0, min(size, block - at)))
+                deliver(dst, src, max(0, min(size, block - at)), 0 if slices else block * team.size)
             dst += block
         return
     size = min(size, _block(part, me, slices) - at)
@@ -156,7 +157,7 @@ def _unpack(
     if kind == Kind.BROADCAST or kind == Kind.SCATTER or team.size == 1:
         src = own if me == root or team.size == 1 else _pair(lane, team, root).data + used
         if src != dst:
-            copy(dst, src, size)
+            deliver(dst, src, size, _block(part, me, slices))
         return
     # In rank order, so that all get the same bits. The first fold may overwrite this
     # rank's input, which from the third rank on is therefore read from the slot.

@@ -114,7 +114,7 @@ def rest(lane: Lane, peer: int, tries: int) -> int:
     if state.spills and reap_spills():
         return Status.MPI_FAILED.value
     if elapsed > _YIELD_NS:
-        status = ask_python(Event.STALLED, lane, elapsed)
+        status = ask_python(Event.STALLED, address(lane), elapsed)
     elif elapsed > _KEEP_GIL_NS and _has_gil() & 1:
         thread = _save_thread()
         _sched_yield()

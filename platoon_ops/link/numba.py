@@ -102,7 +102,8 @@ class _Frame:
 
 
 def _fresh(dims: list[str], dtype: str) -> str:
-    return f"fresh({_tuple(dims)}, np.{'bool_' if dtype == 'bool' else dtype})"
+    kind = "bool_" if dtype == "bool" else dtype
+    return f"fresh({_tuple(dims)}, np.{kind}, {np.dtype(dtype).itemsize})"
 
 
 def _dims(name: str, ndim: int) -> list[str]:

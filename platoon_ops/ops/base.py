@@ -53,7 +53,15 @@ class ExchangeOp(PythonOp):
     A linear collective names its ``kind`` and its ``adjoint``, and has the rest from here.
     """
 
-    __props__ = ("exchange", "replicated", "inplace", "count", "stamp", "step", "destroys")
+    __props__: tuple[str, ...] = (
+        "exchange",
+        "replicated",
+        "inplace",
+        "count",
+        "stamp",
+        "step",
+        "destroys",
+    )
 
     kind: ClassVar[Kind]
     adjoint: ClassVar[Kind]

@@ -5,7 +5,7 @@ give each array a vector of the rows on every rank, which its adjoint then reuse
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -18,7 +18,7 @@ from platoon_ops.ops.folding import FoldingOp
 from platoon_ops.ops.local import fit
 from platoon_ops.ops.reductions import Broadcast
 
-Sizes = Sequence[int] | Variable | None
+Sizes: TypeAlias = Sequence[int] | Variable | None
 
 
 class Gather(ExchangeOp):

@@ -42,21 +42,29 @@ class FoldingOp(ExchangeOp):
                 operands.inputs
             )
             return [v * self._product_of_others(s) for v, s in zip(values, stacks, strict=True)]
-        inputs = [disconnected_grad(x) for x in operands.inputs]
-        winners = operands.outputs
-        if self.kind != Kind.ALL_REDUCE:
-            winners = self.related(Kind.ALL_REDUCE, order=order).apply(inputs)
-        wins = [
-            (pt.eq(x, disconnected_grad(best)) | pt.isnan(x)).astype("int32")
-            for x, best in zip(inputs, winners, strict=True)
-        ]
-        ties = self.related(Kind.ALL_REDUCE, order=order, fold=Fold.SUM).apply(wins)
+        wins, ties = self._winners(operands, order)
         return [
-            pt.switch(
-                won, value / disconnected_grad(count.astype(value.dtype)), pt.zeros_like(value)
-            )
+            pt.switch(won, value / disconnected_grad(count.astype(value.dtype)), 0)
             for value, won, count in zip(values, wins, ties, strict=True)
         ]
+
+    def _winners(self, operands: Operands, order: int) -> tuple[list[Variable], list[Variable]]:
+        """Where this rank holds the extreme, and how many ranks do.
+
+        It takes one exchange: a second, fed by the first, would make a start wait.
+        """
+
+        def holds(x: Variable, extreme: Variable) -> Variable:
+            return (pt.eq(x, disconnected_grad(extreme)) | pt.isnan(x)).astype("int32")
+
+        inputs = [disconnected_grad(x) for x in operands.inputs]
+        if self.kind == Kind.ALL_REDUCE:
+            wins = list(map(holds, inputs, operands.outputs))
+            return wins, self.related(Kind.ALL_REDUCE, order=order, fold=Fold.SUM).apply(wins)
+        stacks = self.related(Kind.ALL_GATHER, order=order, fold=Fold.SUM).apply(inputs)
+        extreme = pt.max if self.exchange.fold == Fold.MAX else pt.min
+        tables = [holds(stack, extreme(stack, axis=0)) for stack in map(disconnected_grad, stacks)]
+        return [table[self.rank()] for table in tables], [table.sum(axis=0) for table in tables]
 
     def _product_of_others(self, stack: Variable) -> Variable:
         """By multiplications alone: ``pt.prod``'s second derivative fails at zeros."""

@@ -1,6 +1,7 @@
-"""Placing local work between the starts and the waits of non-blocking exchanges.
+"""Placing local work among the exchanges: what others wait for early, what waits late.
 
-Tokens order the exchanges only, and a linker would be free to wait right after a start.
+Tokens order the exchanges only. Left alone, a linker may wait right after a start, or
+meet the other ranks for a loss in the middle of the backward pass and again at its end.
 """
 
 import itertools
@@ -12,12 +13,17 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 
 from channel._records import Phase
+from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.messages import Send
 from platoon_ops.schedule.order import by_priority
 
 
-def _phase(node: Apply) -> Phase | None:
-    step = getattr(node.op, "step", None)
-    return getattr(step, "phase", None)
+def _scheduled(node: Apply) -> bool:
+    return isinstance(node.op, ExchangeOp) and node.op.step is not None
+
+
+def _never_waits(node: Apply) -> bool:
+    return _scheduled(node) and (isinstance(node.op, Send) or node.op.step.phase == Phase.START)
 
 
 class _FixedOrder(Feature):
@@ -36,7 +42,7 @@ class _FixedOrder(Feature):
 
 class Overlap(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
-        if not any(_phase(node) == Phase.START for node in fgraph.apply_nodes):
+        if sum(map(_scheduled, fgraph.apply_nodes)) < 2:
             return
         if any(type(node.op).__name__ == "IfElse" for node in fgraph.apply_nodes):
             return  # A fixed order would compute the branches that are not taken.
@@ -45,13 +51,11 @@ class Overlap(GraphRewriter):
         def before(node: Apply) -> list[Apply]:
             return [x.owner for x in node.inputs if x.owner] + list(orderings.get(node, ()))
 
-        # Each node is as urgent as the first start that needs it. Waits come last.
+        # Each node is as urgent as the first send or start that needs it.
         last = len(nodes)
-        urgency = {node: i for i, node in enumerate(nodes) if _phase(node) == Phase.START}
+        urgency = {node: i for i, node in enumerate(nodes) if _never_waits(node)}
         for node in reversed(nodes):
             for other in before(node):
                 urgency[other] = min(urgency.get(other, last), urgency.get(node, last))
-        order = by_priority(
-            nodes, before, lambda node: (_phase(node) == Phase.WAIT, urgency.get(node, last))
-        )
+        order = by_priority(nodes, before, lambda node: (urgency.get(node, last), _scheduled(node)))
         fgraph.attach_feature(_FixedOrder(list(order)))

@@ -172,7 +172,8 @@ def _local(node: Apply, inputs: list[Variable]) -> list[Variable]:
 
 def _length_checks(ops: list[ExchangeOp]) -> list[ExchangeOp]:
     """Exchanges to follow a scan. A rank that is still looping meets them, and both fail."""
-    shifts, barriers = [], {}
+    shifts: list[ExchangeOp] = []
+    barriers: dict[tuple[int, ...], ExchangeOp] = {}
     for op in ops:
         old = op.exchange
         if isinstance(op, SendRecv):

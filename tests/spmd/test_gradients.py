@@ -39,7 +39,7 @@ def test_product_with_a_zero():
     group = WORKER.group([0, 1, 2])
     if R < 3:
         g = pytensor.grad(po.all_reduce(x, "prod", replicated=True, group=group), x)
-        mixed = pytensor.grad(g * (R == 0), x)
+        mixed = pytensor.grad(g * int(R == 0), x)
         assert run([x], [g, mixed], [0.0, 2.0, 3.0][R]) == [[6, 0], [0, 3], [0, 2]][R]
 
 

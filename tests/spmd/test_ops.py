@@ -9,8 +9,20 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.gradient import pushforward
 from pytensor.graph.replace import vectorize_graph
-from ranks import CASES, LAST, LINEAR, PLAIN, PYTHON, WORKER, N, R
-from ranks import assert_same, expected, run, sample
+from ranks import (
+    CASES,
+    LAST,
+    LINEAR,
+    PLAIN,
+    PYTHON,
+    WORKER,
+    N,
+    R,
+    assert_same,
+    expected,
+    run,
+    sample,
+)
 
 import platoon_ops as po
 from channel._records import DTYPES
@@ -252,3 +264,20 @@ def test_names_in_dprint_and_the_schedule(capsys):
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith("all_reduce(max, name='peak') at test_ops.py:")
     assert second.startswith(f"broadcast(root={LAST})")
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_all_ops_in_one_function(started, mode):
+    """Few local ops, so that the compiling linkers cover every exchange quickly."""
+    cases = [case for case in LINEAR if not started or case in ("all_reduce", "gather", "scatter")]
+    inputs, outputs, points, wanted = [], [], [], []
+    for case in cases:
+        name, options, shape = CASES[case]
+        values = [sample(r, shape(r)) for r in range(N)]
+        inputs.append(pt.tensor(shape=(None,) * values[R].ndim))
+        y = getattr(po, f"start_{name}" if started else name)(inputs[-1], **options)
+        outputs.append(po.wait(y) if started else y)
+        points.append(np.array(values[R], order="F"))
+        wanted.append(expected(name, values, R, **options))
+    for result, value in zip(run(inputs, outputs, *points, mode=mode), wanted, strict=True):
+        assert_same(result, value)

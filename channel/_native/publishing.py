@@ -1,0 +1,66 @@
+"""Copying into the window, through the cache or past it, whichever is faster just now.
+
+Between cores that share a cache, plain stores win. Between cores that do not (another
+die or socket), each stored line must first be taken from its last reader, and streaming
+to memory is up to six times faster. A hypervisor moves ranks from one case to the other,
+so every so often a plain copy is timed.
+"""
+
+from channel._native.language import as_state, copy, fence, helper, routine, state_address, stream
+from channel._native.waiting import now
+
+_SMALL_BYTES = 2048
+_UNCACHED_BYTES = 8 << 20
+_SLOW_BYTES_PER_NS = 3
+_OVERHEAD_NS = 150
+#: Copies from one timing to the next. A timing costs little unless streaming is on.
+_PLAIN_TURNS, _STREAMING_TURNS = 8, 100
+
+
+@routine
+def copy_past_cache(dst: int, src: int, size: int) -> int:
+    head = min(size, -dst & 63)
+    body = (size - head) & -64
+    copy(dst, src, head)
+    stream(dst + head, src + head, body)
+    copy(dst + head + body, src + head + body, size - head - body)
+    fence()  # A release store does not order streaming stores.
+    return 0
+
+
+@routine
+def publish_large(dst: int, src: int, size: int) -> int:
+    state = as_state(state_address())
+    state.copies_to_timing -= 1
+    if state.copies_to_timing <= 0:
+        start = now()
+        copy(dst, src, size)
+        fence()
+        slow = now() - start > size // _SLOW_BYTES_PER_NS + _OVERHEAD_NS
+        # One slow copy may be a page fault or an interrupt: it takes two in a row.
+        state.slow_copies = min(2, state.slow_copies + 1) if slow else 0
+        turns = _STREAMING_TURNS if state.slow_copies == 2 else _PLAIN_TURNS
+        state.copies_to_timing = 0 if state.slow_copies == 1 else turns
+    elif state.slow_copies == 2:
+        copy_past_cache(dst, src, size)
+    else:
+        copy(dst, src, size)
+    return 0
+
+
+@helper
+def publish(dst: int, src: int, size: int) -> None:
+    """Copy bytes that another rank is about to read."""
+    if size < _SMALL_BYTES:
+        copy(dst, src, size)
+    else:
+        publish_large(dst, src, size)
+
+
+@helper
+def deliver(dst: int, src: int, size: int, whole: int) -> None:
+    """Copy a piece of a result of ``whole`` bytes. One that no cache holds is not read first."""
+    if whole < _UNCACHED_BYTES:
+        copy(dst, src, size)
+    else:
+        copy_past_cache(dst, src, size)

@@ -1,0 +1,35 @@
+"""Start the jobs in which all ranks run ``tests/spmd`` together."""
+
+from pathlib import Path
+
+import pytest
+
+from jobs import run_job
+
+RUNNER = Path(__file__).with_name("spmd") / "runner.py"
+
+EXCHANGES = ["test_eager.py", "test_mismatches.py"]
+PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py"]
+NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
+
+#: id: (ranks, environment, pytest's arguments)
+JOBS = {
+    "one rank": (1, {}, ["test_eager.py", "test_ops.py::test_adjoint"]),
+    "two ranks": (2, {"PLATOON_TEST_PROGRAMS": "100:16"}, ["."]),
+    "core": (3, {}, [*EXCHANGES, *PROGRAMS, "test_ops.py::test_adjoint"]),
+    "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
+    "uneven nodes": (5, {"PLATOON_NODE_SIZE": "3"}, ["test_eager.py", "-k", "not longer or 33000"]),
+    "Numba": (2, NUMBA, [".", "-k", "numba and not first_two_derivatives"]),
+    "C": (2, {"PLATOON_TEST_LINKERS": "c"}, ["test_order.py", "-k", "[c]"]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.core] * (name == "core")) for name in JOBS]
+)
+def test_job(name, capsys):
+    count, env, arguments = JOBS[name]
+    result = run_job(count, RUNNER, *arguments, env=env, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    with capsys.disabled():
+        print(f"\n{name}: {result.stdout.splitlines()[-1]}")
