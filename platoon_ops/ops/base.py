@@ -53,15 +53,8 @@ class ExchangeOp(PythonOp):
     A linear collective names its ``kind`` and its ``adjoint``, and has the rest from here.
     """
 
-    __props__: tuple[str, ...] = (
-        "exchange",
-        "replicated",
-        "inplace",
-        "count",
-        "stamp",
-        "step",
-        "destroys",
-    )
+    __props__: tuple[str, ...]
+    __props__ = ("exchange", "replicated", "inplace", "count", "stamp", "step", "destroys")
 
     kind: ClassVar[Kind]
     adjoint: ClassVar[Kind]

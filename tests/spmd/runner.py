@@ -5,9 +5,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks import R
 
+from channel import Worker
+
+# Recording a traceback for each variable, and compiling C for scans, would take most of the time.
+compiler = "" if "c" in os.environ.get("PLATOON_TEST_LINKERS", "").split(",") else "cxx=,"
+os.environ["PYTENSOR_FLAGS"] = (
+    f"{compiler}traceback__limit=0,{os.environ.get('PYTENSOR_FLAGS', '')}"
+)
 os.chdir(Path(__file__).parent)
-quiet = ["-p", "no:terminal", "-s"] if R else ["-q", "--tb=short"]
+quiet = ["-p", "no:terminal", "-s"] if Worker().global_rank else ["-q", "--tb=short"]
 options = ["-x", "-o", "addopts=--strict-markers", "-p", "no:cacheprovider", *quiet]
 sys.exit(int(pytest.main([*options, *sys.argv[1:]])))
