@@ -10,11 +10,12 @@ import numpy as np
 from channel._engine import load_engine
 from channel._exchange import JOINING, SPLITTING
 from channel._explain import read_layout
-from channel._records import DTYPES, NOBODY, Kind, Phase
+from channel._records import DTYPES, NOBODY, SCRATCH_BYTES, WORD, Kind, Phase
 from channel._sites import Site
 
 _CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
 _CALL_WORDS, _PART_WORDS = 6, 7
+_LONGEST_LAYOUT = SCRATCH_BYTES // 2 // WORD - 1000  #: Words; the rest is for the envelope.
 
 Shape = tuple[int, ...]
 
@@ -93,6 +94,8 @@ def _message_words(
         dst = 0 if received is None else _address(received[index])
         parts += [_address(x), dst, x.nbytes, _CODES[x.dtype], -1, 0, 0]
         layout += [_CODES[x.dtype], x.ndim, *x.shape]
+    if len(layout) > _LONGEST_LAYOUT:
+        raise ValueError(f"{len(sent)} arrays are too many for one message. Stack them.")
     return parts, layout
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from channel._calls import Route, run_collective, run_message
 from channel._environment import PlatoonError
-from channel._exchange import JOINING, Exchange
+from channel._exchange import JOINING, Exchange, is_list
 from channel._group import Group
 from channel._records import ANYONE, Kind, Phase
 from channel._replicas import compare_replicas
@@ -28,18 +28,16 @@ def _site(exchange: Exchange) -> Site:
     return Site(exchange) if exchange.started else _site_for(exchange, exchange.where)
 
 
-def _is_list(x: Arrays) -> bool:
-    """A list of plain numbers is one array, as it is to NumPy."""
-    return isinstance(x, list | tuple) and all(hasattr(item, "dtype") for item in x)
-
-
 def _as_arrays(exchange: Exchange, x: Arrays) -> list[np.ndarray]:
-    arrays = [np.asarray(item) for item in (x if _is_list(x) else [x])]
+    items = x if is_list(x) else [x]
+    if any(hasattr(item, "filled") for item in items):
+        raise TypeError(f"{exchange}: a masked array would lose its mask. Pass array.filled(...).")
+    arrays = [np.asarray(item) for item in items]
     return [item.astype(exchange.result_dtype(item.dtype), copy=False) for item in arrays]
 
 
 def _like(x: Arrays, results: list[np.ndarray]) -> Arrays:
-    return results if _is_list(x) else results[0]
+    return results if is_list(x) else results[0]
 
 
 def even_sizes(length: int, count: int) -> np.ndarray:
@@ -109,17 +107,18 @@ def _collective(exchange: Exchange, x: Arrays, axis: Any = None, sizes: Any = No
 
 def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
     arrays = _as_arrays(exchange, src)
-    targets = list(dest) if _is_list(dest) else [dest]
+    targets = list(dest) if is_list(dest) else [dest]
     if len(targets) != len(arrays):
         raise ValueError(f"{exchange}: {len(arrays)} array(s) in src, but {len(targets)} in dest.")
     out = []
-    for x, target in zip(arrays, targets, strict=True):
+    for index, (x, target) in enumerate(zip(arrays, targets, strict=True)):
         if not isinstance(target, np.ndarray) or target.dtype != x.dtype:
             found = getattr(target, "dtype", type(target).__name__)
             raise TypeError(f"{exchange}: dest must be a {x.dtype} array, not {found}.")
         if target.shape != x.shape or not target.flags.writeable:
             raise ValueError(f"{exchange}: dest must be writable and have the shape {x.shape}.")
-        overlaps = any(np.may_share_memory(target, other) for other in arrays if other is not x)
+        others = [*arrays[:index], *arrays[index + 1 :], *targets[:index], *targets[index + 1 :]]
+        overlaps = any(np.may_share_memory(target, other) for other in others)
         direct = target is x or not np.may_share_memory(target, x)
         direct = direct and target.flags.c_contiguous and not overlaps
         out.append(target if direct else np.empty(x.shape, x.dtype))

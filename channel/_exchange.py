@@ -53,6 +53,11 @@ def _dtype_name(dtype: Any) -> str:
     return np.dtype(dtype).name
 
 
+def is_list(x: object) -> bool:
+    """Whether an argument holds several arrays. A list of plain numbers is one, as in NumPy."""
+    return isinstance(x, list | tuple) and (not x or any(hasattr(item, "dtype") for item in x))
+
+
 def parse_fold(op: object) -> Fold:
     if not isinstance(op, str):
         raise TypeError(f"op must be the name of a reduction, not {op!r}.")

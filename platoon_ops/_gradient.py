@@ -11,7 +11,7 @@ from pytensor.graph.traversal import toposort
 
 from platoon_ops.ops.local import tie, tie_both_ways
 from platoon_ops.ops.python_op import is_float
-from platoon_ops.schedule.graphs import communicates
+from platoon_ops.schedule.graphs import communicates, handle_of
 
 
 def value_and_grad(
@@ -21,15 +21,19 @@ def value_and_grad(
 
     A rank with nothing in ``wrt`` compiles the returned cost. See :func:`grad`.
     """
-    cost = pt.as_tensor_variable(cost)
+    known = dict(options.pop("known_grads", None) or {})
+    if cost is None and not known:
+        raise ValueError("cost and known_grads cannot both be None.")
+    cost = pt.as_tensor_variable(0.0 if cost is None else cost)
     variables = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
     constants = options.get("consider_constant") or ()
-    nodes = [node for node in toposort([cost], blockers=constants) if communicates(node.op)]
+    nodes = [node for node in toposort([cost, *known], constants) if communicates(node.op)]
     entries = list(dict.fromkeys(x for node in nodes for x in filter(is_float, node.inputs)))
-    results = [next(filter(is_float, node.outputs), node.outputs[0]) for node in nodes]
-    objective = tie_both_ways(cost if is_float(cost) else cost.astype("float64"), *results)
+    objective = tie_both_ways(
+        cost if is_float(cost) else cost.astype("float64"), *map(handle_of, nodes)
+    )
     strict = options.pop("null_gradients", "raise") == "raise"
-    options.setdefault("disconnected_inputs", "ignore" if nodes else "raise")
+    options = {"disconnected_inputs": "ignore", "known_grads": known, **options}
     found = pytensor.grad(objective, variables + entries, null_gradients="return", **options)
     gradients = found[: len(variables)]
     for gradient in gradients:

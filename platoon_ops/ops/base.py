@@ -13,9 +13,11 @@ from pytensor import config
 from pytensor.gradient import disconnected_type
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
+from pytensor.raise_op import Assert
+from pytensor.tensor.type import DenseTensorType
 
 from channel._calls import run_collective
-from channel._exchange import JOINING, SPLITTING, Exchange, source_line
+from channel._exchange import JOINING, SPLITTING, Exchange, is_list, source_line
 from channel._records import Kind, Phase
 from channel._sites import Program, Site
 from platoon_ops.ops.local import Place, connected, tie
@@ -130,6 +132,8 @@ class ExchangeOp(PythonOp):
             op = op.changed(exchange=exchange, count=op.count or len(inputs), stamp=stamp)
         arrays, details = op.split_inputs(inputs)
         arrays = [pt.as_tensor_variable(x) for x in arrays]
+        if not all(isinstance(x.type, DenseTensorType) for x in arrays):
+            raise TypeError(f"{op.exchange}: only dense tensors can travel.")
         arrays = [x.astype(op.exchange.result_dtype(x.dtype)) for x in arrays]
         op.exchange.check_rows(x.ndim for x in arrays)
         outputs = [
@@ -171,6 +175,8 @@ class ExchangeOp(PythonOp):
         return (None, *core) if self.kind in JOINING or uneven else core
 
     def output_shapes(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        if self is not node.op:  # The user's op stands for its stamped copy.
+            return node.op.output_shapes(node, shapes)
         details = self.split_inputs(node.inputs)[1]
         results = [
             self.result_shape(tuple(shape), details[index] if details else None)
@@ -194,9 +200,10 @@ class ExchangeOp(PythonOp):
         return self.step.site if self.step else Site(replace(self.exchange, started=False))
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
-        arrays, details = self.split_inputs(inputs)
-        results = self.run([np.asarray(x) for x in arrays], details)
-        results = results[: self.result_count] + results[self.count :] + [np.int64(0)]
+        op = node.op
+        arrays, details = op.split_inputs(inputs)
+        results = op.run([np.asarray(x) for x in arrays], details)
+        results = results[: op.result_count] + results[op.count :] + [np.int64(0)]
         for cell, result in zip(storage, results, strict=False):
             cell[0] = result
 
@@ -223,7 +230,7 @@ class ExchangeOp(PythonOp):
         """Other ranks may use any array of the list, so each reaches all results."""
         return [
             [
-                max(i, o) < self.count and (i == o or (is_float(x) and is_float(out)))
+                max(i, o) < node.op.count and (i == o or (is_float(x) and is_float(out)))
                 for o, out in enumerate(node.outputs)
             ]
             for i, x in enumerate(node.inputs)
@@ -270,7 +277,8 @@ class ExchangeOp(PythonOp):
         if any(connected(cotangents[index]) for index in picked):
             with standing_for(derived(op.stamp, reverse=True)):
                 for index, gradient in zip(picked, op.backward(operands), strict=True):
-                    gradients[index] = gradient
+                    static = inputs[index].type.shape
+                    gradients[index] = pt.specify_shape(gradient, static) if static else gradient
         return gradients
 
     def grad(self, inputs: Sequence[Variable], output_grads: Sequence[Variable]) -> list[Variable]:
@@ -312,25 +320,27 @@ class Operands:
     details: list[Variable]
 
 
-def _is_list(x: Any) -> bool:
-    """A list of plain numbers is one array."""
-    return isinstance(x, list | tuple) and (not x or any(hasattr(item, "dtype") for item in x))
-
-
 def as_list(x: Any) -> list[Variable]:
-    return [pt.as_tensor_variable(item) for item in (x if _is_list(x) else [x])]
+    return [pt.as_tensor_variable(item) for item in (x if is_list(x) else [x])]
 
 
 def like(x: Any, results: list[Variable]) -> Any:
-    return results if _is_list(x) else results[0]
+    return results if is_list(x) else results[0]
+
+
+def _unbatched(detail: Variable) -> Variable:
+    first = detail[(0,) * (detail.ndim - 1)]
+    return Assert("sizes must be the same over a batch")(first, pt.eq(detail, first).all())
 
 
 @_vectorize_node.register(ExchangeOp)
 def _vectorize_exchange(op: ExchangeOp, node: Apply, *inputs: Variable) -> list[Variable]:
     """One exchange for the whole batch. Where the first axis counts ranks, the batch goes last."""
     assert op.stamp is not None
+    if list(inputs) == list(node.inputs):
+        return list(node.outputs)
     arrays, details = op.split_inputs(inputs)
-    details = [detail[(0,) * (detail.ndim - 1)] for detail in details]  # Alike over the batch.
+    details = [_unbatched(detail) if detail.ndim > 1 else detail for detail in details]
     batches = [new.ndim - old.ndim for new, old in zip(arrays, node.inputs, strict=False)]
     if op.kind not in (*SPLITTING, *JOINING):
         batches = [0] * op.count

@@ -69,6 +69,8 @@ class FoldingOp(ExchangeOp):
     def _product_of_others(self, stack: Variable) -> Variable:
         """By multiplications alone: ``pt.prod``'s second derivative fails at zeros."""
         count = len(members(self.exchange))
+        # The graph is built for this many ranks, and must fail if unpickled among others.
+        stack = pt.specify_shape(stack, (count, *[None] * (stack.ndim - 1)))
         rows = pt.set_subtensor(stack[self.rank()], 1)
         leftovers = []
         while count > 1:

@@ -27,9 +27,16 @@ class MessageOp(ExchangeOp):
 
     __props__ = (*ExchangeOp.__props__, "dynamic")
 
+    __str__ = __repr__ = ExchangeOp.__str__  # New props would bring a new one.
+
     kind = Kind.MESSAGE
     receives: ClassVar[bool] = True
     dynamic = False
+
+    def __call__(self, *inputs: Any, return_list: bool = False, **kwargs: Any) -> Any:
+        """Apply to arrays, and leave the route out of the result."""
+        results = super().__call__(*inputs, return_list=True, **kwargs)
+        return results if return_list else results[0] if len(results) == 2 else results[:-1]
 
     def extra_outputs(self) -> list[Variable]:
         return [pt.tensor(dtype="int64", shape=(len(Route._fields),))]
@@ -38,6 +45,8 @@ class MessageOp(ExchangeOp):
         return (None,) * len(shape) if self.dynamic else shape
 
     def output_shapes(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        if self is not node.op:
+            return node.op.output_shapes(node, shapes)
         if self.dynamic:
             raise ShapeError("The shape comes with the message.")
         count = self.result_count
@@ -70,7 +79,6 @@ class Send(MessageOp):
 
     passes_through = True
     receives = False
-    default_output = 0
 
     def __init__(
         self, dest: int, tag: int = 0, *, group: Group | None = None, name: str | None = None
@@ -85,7 +93,6 @@ class Recv(MessageOp):
     """The Op behind :func:`recv`."""
 
     can_destroy = True
-    default_output = 0
 
     def __init__(
         self,
@@ -107,8 +114,6 @@ class Recv(MessageOp):
 
 class SendRecv(MessageOp):
     """The Op behind :func:`sendrecv`."""
-
-    default_output = 0
 
     def __init__(
         self,
@@ -175,6 +180,8 @@ def recv(
     dynamic_shape : bool
         Take the shape from the message. The number of dimensions must still agree.
     """
+    if isinstance(like, list | tuple) and not like:
+        raise ValueError("recv needs at least one tensor in like.")
     result = Recv(source, tag, dynamic_shape=dynamic_shape, group=group, name=name).build(like)
     return result if source is not None else (result, as_list(result)[0].owner.outputs[-1][1])
 

@@ -8,6 +8,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan, ScanInfo
 
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.python_op import is_float
 
 #: Given a node and its new inputs, its new outputs; or None to copy it as it is.
 Visitor = Callable[[Apply, list[Variable]], Sequence[Variable] | None]
@@ -26,6 +27,11 @@ def exchanges_in(op: Any) -> Iterator[ExchangeOp]:
 
 def communicates(op: Any) -> bool:
     return next(exchanges_in(op), None) is not None
+
+
+def handle_of(node: Apply) -> Variable:
+    """An output through which a gradient reaches all of a node's exchanges."""
+    return next(filter(is_float, reversed(node.outputs)), node.outputs[0])
 
 
 def copy_node(node: Apply, inputs: list[Variable]) -> list[Variable]:

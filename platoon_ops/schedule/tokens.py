@@ -16,6 +16,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
 
 from channel import PlatoonError
 from channel._exchange import Exchange
@@ -27,7 +28,7 @@ from platoon_ops.ops.local import Consume, after
 from platoon_ops.ops.markers import Barrier
 from platoon_ops.ops.messages import SendRecv
 from platoon_ops.ops.python_op import PythonOp
-from platoon_ops.ops.stamps import new_stamp
+from platoon_ops.ops.stamps import Stamp
 from platoon_ops.schedule.graphs import communicates, copy_node, open_graph, rebuild, remake_scan
 from platoon_ops.schedule.order import merge_copies, program_order
 
@@ -94,14 +95,17 @@ class _Threader:
                     new.update(zip(node.outputs, results, strict=True))
             return [new.get(x, x) for x in variables]
 
-        for node in program_order(outputs):
+        order = program_order(outputs)
+        used = {*outputs, *(x for node in order for x in node.inputs)}
+        for node in order:
             if not communicates(node.op):
                 put_off[node] = None
                 continue
             inputs = resolve(node.inputs)
             if not isinstance(node.op, ExchangeOp):
-                nest = self._loop if isinstance(node.op, Scan) else self._opaque
-                new.update(zip(node.outputs, nest(node, inputs), strict=True))
+                is_loop = isinstance(node.op, Scan)
+                results = self._loop(node, inputs, used) if is_loop else self._opaque(node, inputs)
+                new.update(zip(node.outputs, results, strict=True))
             elif node.op.exchange.started:
                 step = self._place(node.op)
                 self._emit(node.op, inputs, replace(step, phase=Phase.START))
@@ -138,11 +142,17 @@ class _Threader:
     def _opaque(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
         """An op such as ``minimize`` compiles a function of its own, with its own schedule."""
         self._note(f"the exchanges of {node.op}")
-        results = copy_node(node, [after(inputs[0], self.token), *inputs[1:]])
+        inputs[0] = after(inputs[0], self.token)
+        if isinstance(loop := getattr(node.op, "core_op", None), Scan):
+            # PyTensor 3.0 rewrites a batched scan's own graph, which is the user's.
+            copied = remake_scan(loop, *open_graph(loop), loop.info)
+            results = Blockwise(copied, signature=node.op.signature).make_node(*inputs).outputs
+        else:
+            results = copy_node(node, inputs)
         self.token = after(self.token, results[0])
         return results
 
-    def _loop(self, node: Apply, outer: list[Variable]) -> list[Variable]:
+    def _loop(self, node: Apply, outer: list[Variable], used: set[Variable]) -> list[Variable]:
         """Carry the token through a scan as one more state."""
         op, info = node.op, node.op.info
         inputs, outputs = open_graph(op)
@@ -153,6 +163,16 @@ class _Threader:
         self._depth += 1
         outputs = self.thread(outputs)
         self._depth -= 1
+        # A message that is recorded in vain need not have one shape on all steps.
+        records = zip(
+            op.inner_nitsot_outs(range(len(outputs))),
+            op.outer_nitsot_outs(node.outputs),
+            strict=True,
+        )
+        for index, record in records:
+            if record not in used:
+                shape = [length or 0 for length in outputs[index].type.shape]
+                outputs[index] = pt.zeros(shape, record.dtype)
         outputs.insert(len(outputs) - info.as_while, self.token)
         loop = remake_scan(
             op, inputs, outputs, replace(info, n_untraced_sit_sot=info.n_untraced_sit_sot + 1)
@@ -181,7 +201,7 @@ def _length_checks(ops: list[ExchangeOp]) -> list[ExchangeOp]:
         elif op.kind not in (Kind.MESSAGE, Kind.REPLICATE):
             exchange = Exchange(Kind.BARRIER, ranks=old.ranks, role=END_OF_SCAN, where=old.where)
             barriers.setdefault(members(old), Barrier.of(exchange))
-    return [op.changed(count=1, stamp=new_stamp()) for op in (*barriers.values(), *shifts)]
+    return [op.changed(count=1, stamp=Stamp((), 0)) for op in (*barriers.values(), *shifts)]
 
 
 class ScheduleError(PlatoonError, AssertionError):
@@ -202,6 +222,7 @@ class ThreadTokens(GraphRewriter):
     def _thread(self, fgraph: FunctionGraph) -> None:
         shape = len(fgraph.apply_nodes), [str(x.type) for x in (*fgraph.inputs, *fgraph.outputs)]
         threader = _Threader()
+        threader.begin.program.is_trial = hasattr(fgraph, "equivalence_tracker")
         outputs = threader.thread(list(fgraph.outputs))
         threader.begin.program.define(threader.exchanges, shape)
         outputs[0] = after(outputs[0], threader.token)

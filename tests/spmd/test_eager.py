@@ -237,3 +237,11 @@ def test_two_threads_at_once_are_refused():
     MPI.COMM_WORLD.barrier()
     thread.join() if R == 0 else WORKER.barrier()
     assert WORKER.all_reduce(1) == N
+
+
+def test_one_array_twice_in_a_list():
+    x, other = np.full(2, R + 1.0), np.zeros(2)
+    WORKER.all_reduce([x, x, x], "sum", [x, x, other])
+    assert x[0] == other[0] == N * (N + 1) / 2
+    with pytest.raises(ValueError, match="too many for one message"):
+        WORKER.send([np.ones((1, 1))] * 100_000, NEXT)

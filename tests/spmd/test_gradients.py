@@ -1,10 +1,14 @@
 """The gradient convention, by cases whose answers are known by hand."""
 
+import contextlib
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from pytensor.gradient import GradientError, hessian, pushforward
+from pytensor.compile.builders import OpFromGraph
+from pytensor.gradient import GradientError, hessian, jacobian, pushforward
+from pytensor.graph.utils import MissingInputError
 from pytensor.tensor.optimize import minimize
 from ranks import LAST, NEXT, PREVIOUS, PYTHON, WORKER, N, R, assert_same, run, sample
 
@@ -159,3 +163,56 @@ def test_verify_grad():
         factor = 1.01 if R == LAST else 1.0
         wrong = lambda a: po.all_reduce(pytensor.gradient.grad_scale(a, factor))  # noqa: E731
         po.verify_grad(wrong, point[:1], mode=PYTHON)
+
+
+@pytest.mark.ranks(2)
+def test_messages_in_a_scan_may_face_plain_ones_from_any_source():
+    """The backward pass must not repeat them: the senders could come in another order."""
+    if R:
+        assert run([x], po.grad(po.consume(0.0, po.send(x, 0)), x), 1.0) == 2 * R
+        return
+
+    def step():
+        message, sender = po.recv(pt.zeros(()), None)
+        return sender * message**2
+
+    terms = pytensor.scan(step, n_steps=pt.cast(x, "int64"), return_updates=False)
+    assert run([x], po.value_and_grad(terms.sum(), [])[0], N - 1.0) == TOTAL - N
+
+
+def test_a_scan_of_integers_still_returns_gradients():
+    def step(count, x):
+        return po.consume(count + 1, po.send(2 * x, NEXT))
+
+    counts = pytensor.scan(
+        step, None, [pt.constant(0, dtype="int64")], [x], 2, return_updates=False
+    )
+    got = po.recv(x, PREVIOUS) + po.recv(x, PREVIOUS)
+    assert run([x], po.grad(po.consume(got, counts), x), 1.0) == 4
+
+
+def test_static_shapes_survive_in_a_scan():
+    state = pt.tensor(shape=(1, 2))
+    states = pytensor.scan(
+        lambda h: po.all_gather(h, axis=0).sum(0, keepdims=True), None, [state], n_steps=2,
+        return_updates=False,
+    )  # fmt: skip
+    assert_same(run([state], pytensor.grad(states[-1].sum(), state), np.ones((1, 2))), [[N**2] * 2])
+
+
+def test_jacobian_of_a_scan():
+    states = pytensor.scan(po.all_reduce, None, [x], n_steps=2, return_updates=False)
+    assert_same(run([x], jacobian(states, x, vectorize=True), 1.0), [N, N**2])
+
+
+def test_op_from_graphs_with_choices_of_their_own():
+    weight = pytensor.shared(2.0)
+    custom = OpFromGraph(
+        [x], [po.all_reduce(x)], pullback=lambda i, o, g: [5 * po.all_reduce(g[0])]
+    )
+    backward_only = OpFromGraph([x], [x * 1], pullback=lambda i, o, g: [po.all_reduce(g[0])])
+    costs = [custom(x) + custom(3 * x), backward_only(x) + backward_only(3 * x)]
+    with contextlib.suppress(MissingInputError):  # Only PyTensor 3.0 takes shared variables in.
+        costs.append(2 * OpFromGraph([x], [po.all_reduce(x * weight)])(x))
+    gradients = run([x], [pytensor.grad(cost, x) for cost in costs], 1.0)
+    assert gradients == [20 * N, 4 * N, 4 * N][: len(costs)]

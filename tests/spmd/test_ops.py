@@ -281,3 +281,20 @@ def test_all_ops_in_one_function(started, mode):
         wanted.append(expected(name, values, R, **options))
     for result, value in zip(run(inputs, outputs, *points, mode=mode), wanted, strict=True):
         assert_same(result, value)
+
+
+def test_an_op_called_by_hand():
+    op, x = po.AllReduce("sum"), pt.dvector()
+    node, storage = op.make_node(x), [[None]]
+    op.perform(node, [np.ones(2)], storage)
+    assert_same(storage[0][0], [N, N])
+    assert op.infer_shape(node, [(7,)]) == [(7,)]
+    assert op.connection_pattern(node) == [[True]]
+    assert str(po.Send(0, tag=2)(x).owner.op) == "Send{dest=0, tag=2}"
+
+
+def test_debug_mode():
+    x = pt.dvector()
+    assert_same(
+        run([x], pytensor.grad(po.all_reduce(2 * x).sum(), x), [1.0], mode="DebugMode"), [2 * N]
+    )
