@@ -9,6 +9,15 @@ from dataclasses import dataclass
 #: Holds the process id of the rank, so that its children know that they are not it.
 OWNER_VARIABLE = "PLATOON_RANK_PID"
 
+# What the launcher tells its processes.
+WORLD_VARIABLE = "PLATOON_WORLD_SIZE"
+STARTED_VARIABLE = "PLATOON_STARTED_FILE"  #: To create when the rank begins to wait for the others.
+CONTROL_VARIABLE = "PLATOON_CONTROL"  #: The controller's address; empty if there is none.
+KEY_VARIABLE = "PLATOON_CONTROL_KEY"
+JOB_VARIABLE = "PLATOON_JOB"  #: For the controller.
+PARENT_VARIABLE = "PLATOON_PARENT_PID"  #: For the launcher, which ends when that process does.
+JOB_VARIABLES = (WORLD_VARIABLE, STARTED_VARIABLE, CONTROL_VARIABLE, KEY_VARIABLE, JOB_VARIABLE)
+
 _PLACE_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -25,8 +34,14 @@ class PlatoonError(Exception):
     __module__ = "channel"
 
 
+class PeerEnded(PlatoonError):
+    """A rank waited for one that has left the job."""
+
+
 def announced_place() -> tuple[int, int] | None:
     """The rank and the number of ranks, as the program that started this one gave them."""
+    if os.environ.get(WORLD_VARIABLE) == "1":  # Even if the launcher itself is a step of Slurm's.
+        return 0, 1
     for rank, size in _PLACE_VARIABLES:
         if rank in os.environ and size in os.environ:
             return int(os.environ[rank]), int(os.environ[size])
@@ -46,7 +61,7 @@ def known_place() -> tuple[int, int] | None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         return mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
-    unknown = ("PMIX_RANK", "PALS_RANKID", "PMI_PORT", "PLATOON_WORLD_SIZE")
+    unknown = ("PMIX_RANK", "PALS_RANKID", "PMI_PORT", WORLD_VARIABLE)
     return None if any(name in os.environ for name in unknown) else (0, 1)
 
 

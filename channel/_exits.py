@@ -9,7 +9,7 @@ import traceback
 from types import TracebackType
 from typing import NoReturn
 
-from channel._environment import PlatoonError, is_child_of_rank, known_place
+from channel._environment import WORLD_VARIABLE, PlatoonError, is_child_of_rank, known_place
 
 
 def report(text: str) -> None:
@@ -29,7 +29,7 @@ def abort_job(text: str, *, linger: float = 0.1) -> NoReturn:
         report(text)
         for child in multiprocessing.active_children():
             child.kill()
-        if "PLATOON_WORLD_SIZE" in os.environ:
+        if WORLD_VARIABLE in os.environ:
             os._exit(1)  # platoon-launcher ends the others, with no noise from MPI.
         time.sleep(linger)
         mpi = sys.modules.get("mpi4py.MPI")

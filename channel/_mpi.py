@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from channel._environment import PlatoonError, announced_place
+from channel._environment import STARTED_VARIABLE, WORLD_VARIABLE, PlatoonError, announced_place
 from channel._exits import abort_job, report
 
 WARN_SECONDS = 60.0
@@ -35,6 +35,8 @@ def deadline(timeout: float) -> Iterator[None]:
             if not finished.wait(min(timeout - early, threading.TIMEOUT_MAX)):
                 abort_job(f"PlatoonError: {text % timeout} PLATOON_TIMEOUT sets this limit.")
 
+    with contextlib.suppress(KeyError, OSError):
+        open(os.environ[STARTED_VARIABLE], "w").close()
     threading.Thread(target=watch, name="platoon-start", daemon=True).start()
     try:
         yield
@@ -70,7 +72,7 @@ def start_mpi() -> Any:
         ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, provided)
         for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
             comm.Set_errhandler(mpi.ERRORS_RETURN)
-    expected = int(os.environ.get("PLATOON_WORLD_SIZE") or (announced_place() or (0, 0))[1])
+    expected = int(os.environ.get(WORLD_VARIABLE) or (announced_place() or (0, 0))[1])
     if expected and expected != mpi.COMM_WORLD.size:
         vendor, version = mpi.get_vendor()
         raise PlatoonError(

@@ -2,15 +2,18 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import threading
 import time
 from typing import Any
 
 from channel import _records
+from channel._central import LocalStore, RemoteStore, Server, Store
 from channel._engine import load_engine
 from channel._environment import (
     OWNER_VARIABLE,
+    WORLD_VARIABLE,
     PlatoonError,
     Settings,
     confirm_place,
@@ -66,11 +69,11 @@ class Runtime:
     """Everything that a rank holds in order to communicate."""
 
     def __init__(self) -> None:
-        settings = Settings.read()
+        self.settings = settings = Settings.read()
         self.engine = load_engine()
         self._pid = os.getpid()
         self.mpi: Any = None
-        if known_place() == (0, 1) and os.environ.get("PLATOON_WORLD_SIZE", "1") == "1":
+        if known_place() == (0, 1) and os.environ.get(WORLD_VARIABLE, "1") == "1":
             self.topology = Topology(None, 1)
         else:
             with deadline(settings.timeout):
@@ -83,6 +86,8 @@ class Runtime:
         confirm_place(self.topology.rank, self.topology.size)
         self.notes = Notes(self.mpi, self.topology.comms[-1] if self.mpi else None)
         self.watch = Watch(self.topology, self.notes, settings.timeout)
+        self._offer_central_copy()
+        self.locks_held = 0
         self.last_error = ""
         self._refusal = ""
         self._left = False
@@ -90,6 +95,35 @@ class Runtime:
         self._background_teams: set[Team] = set()
         atexit.register(self._leave)
         STATE.ready = 1
+
+    def _offer_central_copy(self) -> None:
+        self._server: Server | None = None
+        self._central_path = ""
+        if self.topology.rank == 0:
+            self._central_path = f"/proc/{self._pid}/fd/{os.memfd_create('platoon-central')}"
+        if self.mpi is not None:
+            comm = self.topology.comms[-2]
+            self._central_path = comm.bcast(self._central_path)
+            if self.topology.rank == 0 and any(self.topology.first_of_host) and self._has_threads:
+                self._server = Server(self.mpi, comm, self._central_path)
+
+    @property
+    def _has_threads(self) -> bool:
+        return self.mpi is None or self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE
+
+    def _need_threads(self, what: str) -> None:
+        if not self._has_threads:
+            raise PlatoonError(
+                f"{what} need MPI_THREAD_MULTIPLE, which mpi4py asks for by default."
+            )
+
+    @functools.cached_property
+    def central(self) -> Store:
+        """The central copy of asynchronously shared parameters."""
+        if self.topology.first_of_host[self.topology.rank] == 0:
+            return LocalStore(self._central_path)
+        self._need_threads("Parameters shared between hosts")
+        return RemoteStore(self.mpi, self.topology.comms[-2], self.settings.timeout)
 
     def prepare(self, site: Site) -> None:
         """Get a site ready for its first run, or say why it cannot run."""
@@ -115,10 +149,7 @@ class Runtime:
     def _start_background(self) -> None:
         if self._thread is not None:
             return
-        if self.mpi and self.mpi.Query_thread() < self.mpi.THREAD_MULTIPLE:
-            raise PlatoonError(
-                "Non-blocking exchanges need MPI_THREAD_MULTIPLE, which mpi4py asks for by default."
-            )
+        self._need_threads("Non-blocking exchanges")
         STATE.jobs_posted = LIBC.calloc(1, 256)
         LIBC.sem_init(ctypes.c_void_p(STATE.jobs_posted), 0, 0)
         STATE.last_entry = LIBC.calloc(1, ctypes.sizeof(_records.QueueEntry))
@@ -127,23 +158,27 @@ class Runtime:
         )
         self._thread.start()
 
-    def close(self, cause: str = "") -> None:
-        """Refuse further exchanges, and tell the other ranks not to wait for this one."""
+    def close(self, cause: str = "", *, dismissed: bool = False) -> None:
+        """Refuse further exchanges, and tell the other ranks not to wait for this one.
+
+        ``dismissed`` says that a controller's worker closes on purpose.
+        """
         STATE.ready = 0
         if self._refusal:
             return
         self._refusal = f"an earlier exchange failed. {cause}" if cause else "its Worker is closed."
         for rank, link in enumerate(self.topology.links):
             if rank != self.topology.rank:
-                self.notes.post(
-                    [rank], about="farewell", cause=cause or self.last_error, sent=link.sent
-                )
+                facts = {"cause": cause or self.last_error, "dismissed": dismissed}
+                self.notes.post([rank], about="farewell", sent=link.sent, **facts)
 
     def _leave(self) -> None:
         """Wait for all ranks to end, without spinning as ``MPI_Finalize`` would."""
         if self._left or os.getpid() != self._pid:
             return
         self._left = True
+        if self.locks_held:
+            abort_job(f"PlatoonError: rank {self.topology.rank} ended while it held the lock.")
         in_step = STATE.failure in (_records.Status.OK, _records.Status.MISMATCH)
         self.close()
         me, began = self.topology.rank, time.monotonic()
@@ -156,6 +191,8 @@ class Runtime:
                 abort_job(f"rank {me} ends the job: {self._refusal}")
             time.sleep(min(0.0002 if STATE.spills else 0.02, waited / 20))
         self._check_unread(in_step)
+        if self._server is not None:
+            self._server.stop()
         if self._thread is not None:
             self.topology.lanes[1].cancelled = 1
             LIBC.sem_post(ctypes.c_void_p(STATE.jobs_posted))

@@ -43,7 +43,8 @@ class Topology:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self.hosts = [socket.gethostname()]
         self.node_of = [0]  #: For each rank, the first rank that shares its window.
-        self.comms: list[Any] = []  #: One for each lane, one for messages, one for notes.
+        self.comms: list[Any] = []  #: The lanes', then for messages, parameters and notes.
+        self.first_of_host = [0]  #: For each rank, the first rank on its host.
         self._memory: list[Any] = []
         self._teams: weakref.WeakValueDictionary[tuple[int, ...], Team]
         self._teams = weakref.WeakValueDictionary()
@@ -55,7 +56,7 @@ class Topology:
         self._world = self.team(tuple(range(self.size)))
 
     def _join(self, mpi: Any, node_size: int) -> None:
-        self.comms = [mpi.COMM_WORLD.Dup() for _ in range(LANES + 2)]
+        self.comms = [mpi.COMM_WORLD.Dup() for _ in range(LANES + 3)]
         for comm in self.comms:
             comm.Set_errhandler(mpi.ERRORS_RETURN)
         world = self.comms[-1]
@@ -72,10 +73,13 @@ class Topology:
                 problem = window
             else:
                 self._window, first = window, node.bcast(self.rank)
+        first_of_host = host.bcast(self.rank)
         node.Free()
         host.Free()
-        reports = world.allgather((self.hosts[0], first, problem))
-        self.hosts, self.node_of, problems = map(list, zip(*reports, strict=True))
+        reports = world.allgather((self.hosts[0], first_of_host, first, problem))
+        self.hosts, self.first_of_host, self.node_of, problems = map(
+            list, zip(*reports, strict=True)
+        )
         failed = [rank for rank, problem in enumerate(problems) if problem]
         if failed and self.rank == failed[0]:
             warnings.warn(

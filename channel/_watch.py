@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from channel import _records
-from channel._environment import PlatoonError
+from channel._environment import PeerEnded, PlatoonError
 from channel._exits import report
 from channel._explain import BACKWARD_ADVICE, name_ranks
 from channel._mpi import WARN_SECONDS
@@ -116,7 +116,7 @@ class Watch:
         if wait.gone_since is None:
             wait.gone_since = elapsed
         if elapsed > wait.gone_since + _GRACE_SECONDS:
-            raise PlatoonError(
+            raise PeerEnded(
                 f"{exchange}: rank {me} waits for {name_ranks(gone)}, which "
                 f"{'has' if len(gone) == 1 else 'have'} ended without taking part."
                 + _advice(wait.site)

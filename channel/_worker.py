@@ -1,13 +1,26 @@
 """The Worker: a process's handle on its job."""
 
+import argparse
+import os
 import threading
+import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from channel._devices.names import DEVICE_VARIABLE
 from channel._eager import EagerExchanges
+from channel._environment import PlatoonError
 from channel._group import Group, Mesh, make_group
 from channel._runtime import get_runtime, in_child
+from channel._sharing import ParameterSharing
 from channel._sites import COUNTERS, place
+
+if TYPE_CHECKING:
+    from channel._control.line import Line
+
+_SOCKET_TIMEOUT = 300_000
 
 
 class Traffic(NamedTuple):
@@ -18,12 +31,21 @@ class Traffic(NamedTuple):
     wait_seconds: float
 
 
-class Worker(EagerExchanges):
+class Worker(EagerExchanges, ParameterSharing):
     """This process as one rank of a job. There is one Worker a process.
 
     The first call starts MPI, together with the other ranks. Under plain ``python``
     the world has one rank and needs no MPI. In a rank's child process, the Worker
     knows its rank but refuses to communicate.
+
+    Parameters
+    ----------
+    control_port : int, optional
+        Names a controller that was started by hand. Under the launcher none is needed.
+    data_port, data_hwm : int, optional
+        Not needed: minibatches share the control channel, and wait at the controller.
+    socket_timeout : float
+        How many milliseconds to wait for the controller, at most ``PLATOON_TIMEOUT``.
 
     Attributes
     ----------
@@ -31,6 +53,8 @@ class Worker(EagerExchanges):
         This rank, and the number of ranks.
     local_rank, local_size : int
         The same among the ranks of this host.
+    device : str
+        ``cpu``, ``cudaN`` or ``openclP:D``.
     """
 
     __module__ = "channel"
@@ -42,6 +66,11 @@ class Worker(EagerExchanges):
     global_size: int
     local_rank: int
     local_size: int
+    device: str
+    ctx_name: str | None = None
+
+    _constructed = False
+    _line: "Line | None" = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Worker":
         with Worker._creating:
@@ -53,11 +82,29 @@ class Worker(EagerExchanges):
                     topology = get_runtime().topology
                     worker.local_rank, worker.local_size = topology.local_rank, topology.local_size
                 worker.global_rank, worker.global_size = place()
+                worker.device = os.environ.get(DEVICE_VARIABLE, "cpu")
                 Worker._instance = worker
         return Worker._instance
 
-    def __init__(self) -> None:
-        pass
+    def __init__(
+        self,
+        control_port: int | None = None,
+        data_port: int | None = None,
+        socket_timeout: float = _SOCKET_TIMEOUT,
+        data_hwm: int = 10,
+    ) -> None:
+        given = (control_port, data_port, socket_timeout, data_hwm) != (
+            None,
+            None,
+            _SOCKET_TIMEOUT,
+            10,
+        )
+        if given and self._constructed:
+            outcome = "are ignored" if self._line else "only connect it to the controller"
+            warnings.warn(f"The Worker exists already, so the arguments {outcome}.", stacklevel=2)
+        self._constructed = True
+        if given and not in_child():
+            self._controller(control_port, socket_timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, ()
@@ -90,7 +137,51 @@ class Worker(EagerExchanges):
                 counter.calls = counter.bytes = counter.waited = 0
         return totals
 
+    def _controller(self, port: int | None = None, timeout: float = _SOCKET_TIMEOUT) -> "Line":
+        if self._line is None:
+            from channel._control.line import Line
+
+            self._line = Line(self.global_rank, self.global_size, port, timeout)
+        return self._line
+
+    def send_req(self, req: Any, info: Any = None) -> Any:
+        """Ask the controller, and return its reply. Both are JSON values, of at most 16 MiB."""
+        return self._controller().request(req, info)
+
+    def init_mb_sock(self, port: int | None = None, data_hwm: int = 10) -> None:
+        """Connect for :meth:`recv_mb`, which otherwise does so itself."""
+        self._controller()
+
+    def recv_mb(self) -> list[np.ndarray]:
+        """The next minibatch from the controller's :meth:`~Controller.send_mb`."""
+        return self._controller().minibatch()
+
+    def agree_to_stop(self, stop: Any, *, group: Group | None = None) -> bool:
+        """Whether any rank wants to stop. All ranks call this together."""
+        return bool(self.all_reduce(bool(stop), "max", group=group, name="agree_to_stop"))
+
     def close(self) -> None:
         """Leave the job. Ranks that wait for this one get an error. Exiting does the same."""
-        if not in_child():
-            get_runtime().close()
+        if in_child():
+            return
+        runtime = get_runtime()
+        if runtime.locks_held:
+            raise PlatoonError(f"close: rank {self.global_rank} still holds the lock.")
+        runtime.close(dismissed=self._line is not None and self._line.used)
+        if self._line is not None:
+            self._line.close()
+
+    @staticmethod
+    def default_parser() -> argparse.ArgumentParser:
+        """A parser for the constructor's arguments. Add your own to it."""
+        from channel._control.wire import add_channel_flags
+
+        parser = argparse.ArgumentParser(description="A platoon-ops worker.")
+        add_channel_flags(parser)
+        return parser
+
+    @staticmethod
+    def default_arguments(args: argparse.Namespace) -> dict[str, Any]:
+        """The constructor's keywords, from what :meth:`default_parser` parsed."""
+        names = ("control_port", "data_port", "data_hwm")
+        return {name: getattr(args, name) for name in names if hasattr(args, name)}

@@ -2,18 +2,45 @@
 
 import argparse
 import os
+import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from channel._environment import PlatoonError, Settings
+
+from ._config import split_values
+from ._experiment import experiment_request
 from ._job import run_job
 from ._outcome import ExitCode, JobError
+from ._placement import experiment_places, script_places
+from ._request import Request
+
+_USAGE = """\
+%(prog)s -n N [options] script.py [args ...]
+       %(prog)s NAME [-D DEVICE ...] [-H HOST ...] [-c ARGS] [-w ARGS] [options]
+       %(prog)s --check [-n N] [options]"""
+
+#: Their values are command lines, which may well begin with a dash.
+_QUOTED = ("-c", "--controller-args", "-w", "--worker-args", "--mpi-args")
+_SINGLE = ("-n", "--logs", "--workers-of", "--restarts")
+_LISTS = ("-D", "--devices", "-H", "--hosts")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``platoon-launcher`` and return its exit code."""
-    size, command = _parse(argv)
+    parser = _parser()
+    options, script = _split(list(sys.argv[1:] if argv is None else argv))
+    args = parser.parse_args(options)
     try:
-        run_job(size, command)
+        try:
+            request = _request(args, script)
+        except (ValueError, PlatoonError) as error:
+            parser.error(str(error))
+        if args.dry_run:
+            print(request.describe())
+        else:
+            run_job(request)
     except JobError as error:
         print(f"platoon-launcher: {error}", file=sys.stderr)
         return error.code
@@ -23,28 +50,98 @@ def main(argv: Sequence[str] | None = None) -> int:
     return ExitCode.SUCCESS
 
 
-def _parse(argv: Sequence[str] | None) -> tuple[int, list[str]]:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="platoon-launcher",
-        usage="%(prog)s -n N script.py [args ...]",
-        description="Run a Python script on N ranks, through the MPI at hand.",
-        epilog="Exit codes: 0 success, 1 a rank failed, 2 bad arguments, "
+        usage=_USAGE,
+        description="Run a script on N ranks; or run NAME_worker.py once for each device, "
+        "beside NAME_controller.py if there is one.",
+        epilog="Exit codes: 0 success, 1 a rank or the controller failed, 2 bad arguments, "
         "3 an OS error or an interrupt, 4 another launch error.",
+        allow_abbrev=False,
     )
-    parser.add_argument("-n", type=_rank_count, required=True, help="the number of ranks")
-    parser.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="script.py [args ...]",
-        help="the script, and arguments that reach it untouched",
+    add = parser.add_argument
+    add("name", nargs="?", metavar="NAME", help="the experiment")
+    add("-n", type=_rank_count, metavar="N", help="the number of ranks of a script")
+    add(
+        "-D",
+        "--devices",
+        nargs="+",
+        metavar="DEVICE",
+        help="on each host: cpu, cuda0, …; may repeat",
     )
-    args = parser.parse_args(argv)
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command:
-        parser.error("name the script to run")
-    if not os.path.isfile(command[0]):
-        parser.error(f"there is no script {command[0]!r}")
-    return args.n, command
+    add("-H", "--hosts", nargs="+", metavar="HOST", help="default: Slurm's, or this one")
+    add("-c", "--controller-args", default="", metavar="ARGS", help="in one quoted string")
+    add("-w", "--worker-args", default="", metavar="ARGS", help="in one quoted string")
+    add("--local", action="store_true", help="ignore Slurm's and the configured hosts")
+    add("--logs", default="", metavar="DIR", help="write each process's output to files here")
+    add("--mpi-args", default="", metavar="ARGS", help="more arguments for mpiexec")
+    add("--dry-run", action="store_true", help="print the commands, and run nothing")
+    add("--check", action="store_true", help="start the ranks and report what they find")
+    add("--workers-of", help=argparse.SUPPRESS)  # The address of a controller that runs already.
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """The launcher's own arguments, and a script with its arguments."""
+    options: list[str] = []
+    in_list = False
+    while words:
+        word = words.pop(0)
+        counted = any(option.startswith("-n") for option in options)
+        if word == "--":
+            break
+        if word.startswith("-"):
+            in_list = word in _LISTS
+            if word in _QUOTED and words:
+                word = f"{word}={words.pop(0)}"
+            options += [word, words.pop(0)] if word in _SINGLE and words else [word]
+        elif word.endswith(".py") or (counted and (not in_list or os.path.isfile(word))):
+            return options, [word, *words]
+        else:
+            options.append(word)
+    return options, words
+
+
+def _words(text: str, flag: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"cannot split the arguments of {flag}: {error}") from None
+
+
+def _request(args: argparse.Namespace, script: list[str]) -> Request:
+    Settings.read()
+    hosts, devices = (split_values(" ".join(values or ())) for values in (args.hosts, args.devices))
+    common = {"logs": args.logs, "mpi_args": _words(args.mpi_args, "--mpi-args")}
+    if args.check:
+        try:
+            places = [] if args.n else experiment_places(hosts, devices, local=args.local)
+        except ValueError:
+            if devices:
+                raise
+            places = []
+        places = places or script_places(
+            args.n or max(2, len(hosts)), hosts, devices, local=args.local
+        )
+        return Request([str(Path(__file__).with_name("_check.py"))], places, **common)
+    if args.name and not script and not args.n:
+        places = experiment_places(hosts, devices, local=args.local)
+        arguments = _words(args.controller_args, "-c"), _words(args.worker_args, "-w")
+        return experiment_request(
+            args.name, places, *arguments, args.workers_of, dry_run=args.dry_run, **common
+        )
+    if not script:
+        raise ValueError("name the script to run, or an experiment")
+    if not args.n and not devices:
+        raise ValueError("a script needs -n, the number of ranks")
+    if args.name or args.controller_args or args.worker_args:
+        raise ValueError("NAME, -c and -w are for experiments; a script's arguments follow it")
+    if not os.path.isfile(script[0]):
+        raise ValueError(f"there is no script {script[0]!r}")
+    if not args.n:
+        return Request(script, experiment_places(hosts, devices, local=args.local), **common)
+    return Request(script, script_places(args.n, hosts, devices, local=args.local), **common)
 
 
 def _rank_count(text: str) -> int:

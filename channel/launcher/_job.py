@@ -2,22 +2,37 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
+import secrets
 import selectors
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import IO
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
 
-from ._mpiexec import mpiexec_command
+from channel._environment import (
+    CONTROL_VARIABLE,
+    JOB_VARIABLE,
+    KEY_VARIABLE,
+    PARENT_VARIABLE,
+    Settings,
+)
+
+from ._logs import last_errors, log_stem
 from ._outcome import ExitCode, JobError
 from ._processes import adopt_orphans, describe_exit, end_descendants
-from ._protocol import GRACE_SECONDS, Plan
-from ._runner import first_failure
+from ._protocol import CONTROLLER, GRACE_SECONDS, Plan, started_file
+from ._relay import Relay
+from ._request import Request
+from ._runner import first_failure, record_failure
 from ._segments import mapped_segments, remove_segments
 from ._switchboard import Switchboard
 
@@ -31,8 +46,8 @@ _MPIEXEC_SECONDS = 1.5
 _LONGEST_TEMPORARY_FOLDER = 70
 
 
-def run_job(size: int, command: list[str]) -> None:
-    """Run a script with its arguments on `size` ranks. Raise `JobError` unless all succeed.
+def run_job(request: Request) -> None:
+    """Run the ranks and their controller. Raise `JobError` unless all succeed.
 
     No descendant of the calling process outlives the call.
     """
@@ -48,7 +63,11 @@ def run_job(size: int, command: list[str]) -> None:
         ) as directory,
         selectors.DefaultSelector() as selector,
     ):
-        job = _Job(Plan(size, command, directory), selector, interrupts)
+        if parent := os.environ.pop(PARENT_VARIABLE, None):
+            _follow(int(parent), selector, interrupts)
+        if request.controller and request.leaves_this_host:
+            os.environ[KEY_VARIABLE] = secrets.token_hex(32)
+        job = _Job(request, directory, selector, interrupts)
         try:
             job.watch()
         finally:
@@ -57,65 +76,170 @@ def run_job(size: int, command: list[str]) -> None:
 
 class _Job:
     def __init__(
-        self, plan: Plan, selector: selectors.BaseSelector, interrupts: list[signal.Signals]
+        self,
+        request: Request,
+        directory: str,
+        selector: selectors.BaseSelector,
+        interrupts: list[str],
     ) -> None:
-        self._plan = plan
+        self._request = request
         self._selector = selector
         self._interrupts = interrupts
         self._ending = False
         self._segments: set[bytes] = set()
-        self._ranks = Switchboard(plan.socket_path, selector)
-        mpiexec = mpiexec_command(plan.size) if plan.size > 1 else []
+        self._timeout = Settings.read().timeout
+        self._command = request.mpiexec()
+        hosts, devices = map(list, zip(*request.places, strict=True))
+        news_seconds = min(self._timeout / 4, 30) if request.leaves_this_host else 0
+        self._plan = Plan(
+            len(hosts), request.command, directory, devices, hosts, request.logs, {}, news_seconds
+        )
+        self._ranks = Switchboard(self._plan.socket_path, selector)
+        self._relay = Relay(directory, len(hosts), lambda: self._ending or bool(self._failure()))
+        self._mpiexec: subprocess.Popen[bytes] | None = None
+        self._controller: subprocess.Popen[bytes] | None = None
+        self._workers_pipe = -1  #: Closing it tells the controller that the workers have ended.
+
+    def watch(self) -> None:
+        """Return when every process has succeeded; raise as soon as that cannot happen."""
+        ranks, plan = self._ranks, self._plan
+        if self._request.controller:
+            plan = self._start_controller()
+        elif self._request.is_experiment:
+            plan = replace(plan, environment={CONTROL_VARIABLE: self._request.control_address})
+        self._relay.heard = dict.fromkeys(range(plan.size), time.monotonic())
+        self._mpiexec = mpiexec = self._start(self._command, plan)
+        self._await(lambda: mpiexec.poll() is not None)
+        self._serve(lambda: not self._has_news(), _SETTLE_SECONDS)
+        self._raise_failure()
+        if ranks.lost or mpiexec.returncode != 0:
+            raise self._unexplained_failure()
+        if (controller := self._controller) is not None:
+            self._relay.heard.clear()
+            os.close(self._workers_pipe)
+            self._await(lambda: controller.poll() is not None)
+
+    def _start(self, mpiexec: list[str], plan: Plan, **options: Any) -> subprocess.Popen[bytes]:
         supervisor = [sys.executable, "-P", "-m", f"{__package__}._supervisor"]
         # In a session of its own, so that Ctrl-C reaches the launcher alone.
-        self._mpiexec = subprocess.Popen(
+        process = subprocess.Popen(
             mpiexec + supervisor + plan.to_words(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            **options,
         )
-        for number, pipe in enumerate((self._mpiexec.stdout, self._mpiexec.stderr), start=1):
+        for number, pipe in enumerate((process.stdout, process.stderr), start=1):
             assert pipe is not None
-            selector.register(pipe, selectors.EVENT_READ, functools.partial(self._relay, number))
+            self._selector.register(
+                pipe, selectors.EVENT_READ, functools.partial(self._read, number)
+            )
+        return process
 
-    def watch(self) -> None:
-        """Return when every rank has succeeded; raise as soon as that cannot happen."""
+    def _start_controller(self) -> Plan:
+        """Return the workers' plan, once the controller has been constructed."""
+        plan, script = self._plan, self._request.controller
+        ready = Path(plan.directory, "ready")
+        reader, self._workers_pipe = os.pipe()
+        job = {
+            "folder": plan.directory,
+            "ready": str(ready),
+            "devices": plan.devices,
+            "workers": reader,
+        }
+        own = replace(
+            plan,
+            command=script,
+            environment={JOB_VARIABLE: json.dumps(job)},
+            news_seconds=0,
+            is_controller=True,
+        )
+        self._controller = controller = self._start([], own, pass_fds=[reader])
+        os.close(reader)
+        self._await(lambda: ready.exists() or controller.poll() is not None)
+        if not ready.exists():
+            raise JobError(
+                ExitCode.LAUNCH_FAILED,
+                f"{script[0]} ended without creating a Controller{self._see_log(CONTROLLER)}",
+            )
+        facts = json.loads(ready.read_text())
+        command = (
+            [plan.command[0], *shlex.split(facts["worker_args"])]
+            if facts["worker_args"]
+            else plan.command
+        )
+        return replace(plan, command=command, environment={CONTROL_VARIABLE: facts["address"]})
+
+    def _await(self, done: Callable[[], object]) -> None:
+        """Serve until `done`, and raise if anything fails meanwhile."""
         ranks = self._ranks
-        self._serve(lambda: self._interrupts or self._failure() or ranks.lost or self._exited())
-        self._segments = mapped_segments()  # Now, while ranks are still alive to show them.
+        self._serve(lambda: self._interrupts or self._trouble() or ranks.lost or done())
+        self._segments |= mapped_segments()  # Now, while ranks are still alive to show them.
         if self._interrupts:
-            name = self._interrupts[0].name
-            raise JobError(ExitCode.OS_ERROR_OR_INTERRUPT, f"interrupted by {name}")
-        if not self._failure():
+            raise JobError(ExitCode.OS_ERROR_OR_INTERRUPT, f"interrupted by {self._interrupts[0]}")
+        if ranks.lost and not self._failure():
             self._serve(lambda: self._exited() and not self._has_news(), _SETTLE_SECONDS)
+        self._raise_failure()
+        if ranks.lost:
+            raise self._unexplained_failure()
+
+    def _trouble(self) -> bool:
+        """Put on record the failures that no supervisor reports, and say whether there is one."""
+        plan = self._plan
+        if plan.news_seconds and self._mpiexec is not None:
+            limit = self._timeout + plan.news_seconds + 1  # A waiting rank can say more.
+            for rank, moment in self._relay.heard.items():
+                if time.monotonic() - moment > limit:
+                    cause = "has given no sign of life within the timeout: is the link down?"
+                    record_failure(plan.directory, rank, cause)
+        for rank in set(self._ranks.succeeded) - {CONTROLLER}:
+            if not os.path.exists(started_file(plan.directory, rank)) and any(
+                os.path.exists(started_file(plan.directory, other)) for other in self._ranks.running
+            ):
+                cause = "exited before it created its Worker, for which the others wait"
+                record_failure(plan.directory, rank, cause)
+        return self._failure() is not None
+
+    def _raise_failure(self) -> None:
         if failure := self._failure():
             rank, cause = failure
-            self._serve(lambda: rank not in ranks.running, _LAST_WORDS_SECONDS)
-            raise JobError(ExitCode.RANK_FAILED, f"rank {rank} {cause}")
-        if ranks.lost or self._mpiexec.returncode != 0:
-            raise self._unexplained_failure()
+            self._serve(lambda: rank not in self._ranks.running, _LAST_WORDS_SECONDS)
+            text = f"{self._request.name_of(rank)} {cause}{self._see_log(rank)}"
+            raise JobError(ExitCode.RANK_FAILED, text)
+
+    def _see_log(self, rank: int) -> str:
+        """Show the end of a process's log, and return the words that point to it."""
+        if not self._plan.logs:
+            return ""
+        print(last_errors(self._plan.logs, rank), end="", file=sys.stderr)
+        return f"; see {log_stem(self._plan.logs, rank)}.err"
 
     def end(self) -> None:
         self._ending = True
         try:
+            self._segments |= mapped_segments()
             self._ranks.stop_ranks()
             self._serve(lambda: not self._ranks.running, GRACE_SECONDS + _SETTLE_SECONDS)
             self._ranks.close()
-            # Given the time, mpiexec removes its files and ends the ranks on other hosts.
-            self._mpiexec.terminate()
-            self._serve(self._exited, _MPIEXEC_SECONDS)
+            if self._mpiexec is not None:
+                # Given the time, mpiexec removes its files and ends the ranks on other hosts.
+                self._mpiexec.terminate()
+                self._serve(self._exited, _MPIEXEC_SECONDS)
         finally:
+            self._segments |= mapped_segments()
             end_descendants(grace=0)
             remove_segments(self._segments)
 
     def _unexplained_failure(self) -> JobError:
         """Describe a job that ended with no script seen to fail."""
-        ranks, code = self._ranks, self._mpiexec.returncode
-        if not ranks.started:
-            cause = f"{self._program} {describe_exit(code)} before it started a rank on this host"
+        ranks, code = self._ranks, self._mpiexec.returncode if self._mpiexec else None
+        if CONTROLLER in ranks.lost:
+            cause = "the controller was killed, or its supervisor was"
+        elif code and not (ranks.started - {CONTROLLER} or self._relay.any_news):
+            cause = f"{self._program} {describe_exit(code)} before it started a rank"
             return JobError(ExitCode.LAUNCH_FAILED, cause)
-        if ranks.lost and ranks.succeeded:
+        elif ranks.lost and ranks.succeeded:
             cause = (
                 f"rank {ranks.lost[0]} was killed after rank {ranks.succeeded[0]} had exited with "
                 "code 0. MPI ends the job when a rank exits without finalizing it."
@@ -130,13 +254,13 @@ class _Job:
 
     @property
     def _program(self) -> str:
-        return "mpiexec" if self._plan.size > 1 else "the supervisor"
+        return "mpiexec" if self._command else "the supervisor"
 
     def _failure(self) -> tuple[int, str] | None:
         return first_failure(self._plan.directory)
 
     def _exited(self) -> bool:
-        return self._mpiexec.poll() is not None
+        return self._mpiexec is not None and self._mpiexec.poll() is not None
 
     def _has_news(self) -> bool:
         return bool(self._selector.select(0))
@@ -147,26 +271,24 @@ class _Job:
             for key, _ in self._selector.select(_POLL_SECONDS):
                 key.data(key.fileobj)
 
-    def _relay(self, stream: int, pipe: IO[bytes]) -> None:
-        """Pass on mpiexec's output, but not its account of a failure whose cause we know."""
+    def _read(self, stream: int, pipe: IO[bytes]) -> None:
         data = os.read(pipe.fileno(), 65536)
-        if not data:
+        if data:
+            self._relay.take(stream, data)
+        else:
             self._selector.unregister(pipe)
             pipe.close()
-        elif not self._ending and not self._failure():
-            while data:
-                data = data[os.write(stream, data) :]
 
 
 @contextlib.contextmanager
-def _caught_interrupts() -> Iterator[list[signal.Signals]]:
+def _caught_interrupts() -> Iterator[list[str]]:
     """Collect the signals that ask us to stop, instead of dying of them."""
-    caught: list[signal.Signals] = []
+    caught: list[str] = []
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         numbers.append(signal.SIGHUP)
     previous = {
-        number: signal.signal(number, lambda number, _: caught.append(signal.Signals(number)))
+        number: signal.signal(number, lambda number, _: caught.append(signal.Signals(number).name))
         for number in numbers
     }
     try:
@@ -174,6 +296,16 @@ def _caught_interrupts() -> Iterator[list[signal.Signals]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _follow(parent: int, selector: selectors.BaseSelector, interrupts: list[str]) -> None:
+    """Take the end of the process that started the launcher as an interrupt."""
+
+    def orphaned(descriptor: int) -> None:
+        selector.unregister(descriptor)
+        interrupts.append("the end of the process that started it")
+
+    selector.register(os.pidfd_open(parent), selectors.EVENT_READ, orphaned)
 
 
 def _open_standard_streams() -> None:

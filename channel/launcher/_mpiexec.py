@@ -1,21 +1,35 @@
 """Find mpiexec, and the flags that make MPICH and Open MPI behave alike."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Mapping
 
 from ._outcome import ExitCode, JobError
 from ._threads import usable_cores
 
+_PASSED_ON = re.compile(
+    r"PLATOON_|PYTENSOR|PYTHON|NUMBA_|JAX_|XLA_|NCCL_|.*_THREADS$|(LD_LIBRARY_)?PATH$"
+)
 
-def mpiexec_command(size: int) -> list[str]:
-    """The words to put before a program to start it `size` times."""
+
+def mpiexec_command(size: int, slots: Mapping[str, int]) -> list[str]:
+    """The words to put before a program to start it `size` times, as `slots` says on each host."""
     mpiexec = _find_mpiexec()
     command = [mpiexec, "-n", str(size)]
-    if _is_open_mpi(mpiexec):
+    hosts = ",".join(f"{host}:{count}" for host, count in slots.items())
+    if not _is_open_mpi(mpiexec):
+        command += ["-hosts", hosts] if hosts else []
+    else:
+        if hosts:
+            command += ["--host", hosts, "--map-by", "slot"]
+            # MPICH passes the whole environment on. A secret must not be on a command line.
+            for name in filter(_PASSED_ON.match, sorted(os.environ)):
+                command += ["-x", name]
         # By default it binds a rank to one core, which all the rank's threads would share.
         command += ["--oversubscribe", "--bind-to", "none"]
         if os.geteuid() == 0:

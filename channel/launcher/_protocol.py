@@ -7,6 +7,10 @@ to a Unix socket in the job's private directory, and:
 2. ends the script, should the launcher send `STOP` or vanish;
 3. sends `SUCCEEDED` or `FAILED` once the script and its descendants are gone;
 4. after `FAILED`, stays until the launcher hangs up, so that mpiexec does not step in.
+
+In a job of several hosts it also writes lines of news to mpiexec's standard error, which the
+launcher takes out: that it is alive, that it has ended, or why it failed. So the launcher needs
+no port of its own.
 """
 
 import base64
@@ -18,11 +22,16 @@ import zlib
 from collections.abc import Sequence
 from typing import Self
 
-RANK = struct.Struct("=I")
+CONTROLLER = -1  #: In place of a rank.
+RANK = struct.Struct("=i")
 STREAMS = b"s"
 STOP = b"x"
 SUCCEEDED = b"0"
 FAILED = b"1"
+
+NEWS_MARK = "\x1eplatoon "
+ALIVE = "alive"
+ENDED = "ended"
 
 #: How long a script has between SIGTERM and SIGKILL.
 GRACE_SECONDS = 1.0
@@ -35,6 +44,12 @@ class Plan:
     size: int
     command: list[str]
     directory: str
+    devices: list[str]
+    hosts: list[str]
+    logs: str
+    environment: dict[str, str]
+    news_seconds: float  #: Between two signs of life; 0 for a job of one host.
+    is_controller: bool = False
 
     @property
     def socket_path(self) -> str:
@@ -50,3 +65,8 @@ class Plan:
     @classmethod
     def from_words(cls, words: Sequence[str]) -> Self:
         return cls(**json.loads(zlib.decompress(base64.b64decode("".join(words)))))
+
+
+def started_file(directory: str, rank: int) -> str:
+    """It exists once the rank has begun to create its Worker."""
+    return os.path.join(directory, f"started-{rank}")

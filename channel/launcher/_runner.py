@@ -27,8 +27,8 @@ def record_failure(directory: str, rank: int, cause: str) -> bool:
         os.symlink(f"{rank} {cause}", os.path.join(directory, _FAILURE))
     except FileExistsError:
         return False
-    except OSError:
-        print(f"platoon-launcher: rank {rank} {cause}", file=sys.stderr)  # From another host.
+    except FileNotFoundError:  # The launcher has cleared up already.
+        pass
     return True
 
 

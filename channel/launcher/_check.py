@@ -1,0 +1,56 @@
+"""The script that ``platoon-launcher --check`` runs: it reports what the ranks find."""
+
+import json
+import socket
+import sys
+import time
+
+import numpy as np
+
+from channel import PlatoonError, Worker
+from channel._mpi import load_mpi
+
+
+def _library() -> str:
+    try:
+        return " ".join(load_mpi().Get_library_version().splitlines()[0].split(",")[0].split())
+    except PlatoonError:
+        return "none"
+
+
+def _time_all_reduce(worker: Worker, size: int, repeats: int) -> float:
+    values = np.ones(size // 4, np.float32)
+    if not (worker.all_reduce(values) == worker.global_size).all():
+        raise PlatoonError(f"An all-reduce of {size} bytes gave a wrong result.")
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        worker.all_reduce(values, "max", values)
+        times.append(time.perf_counter() - start)
+    return float(worker.all_reduce(np.median(times), "max"))
+
+
+def _main() -> None:
+    try:
+        worker = Worker()
+    except PlatoonError as error:
+        sys.exit(str(error))
+    facts = json.dumps([socket.gethostname(), worker.device, _library()]).encode()
+    text = worker.gather(np.frombuffer(facts + b"\n", np.uint8), axis=0).tobytes().decode()
+    small, large = _time_all_reduce(worker, 8, 200), _time_all_reduce(worker, 4 << 20, 10)
+    if worker.global_rank:
+        return
+    hosts, devices, libraries = zip(*map(json.loads, text.splitlines()), strict=True)
+    print(f"ranks:       {worker.global_size}")
+    for host in dict.fromkeys(hosts):
+        ranks = [rank for rank, name in enumerate(hosts) if name == host]
+        print(
+            f"host:        {host}: " + ", ".join(f"rank {r} on device {devices[r]}" for r in ranks)
+        )
+    print(f"MPI library: {', '.join(dict.fromkeys(libraries))}")
+    print(f"transport:   {worker.transport}")
+    print(f"all-reduce:  {small * 1e6:.0f} µs for 8 B, {large * 1e6:.0f} µs for 4 MiB (eager)")
+
+
+if __name__ == "__main__":
+    _main()
