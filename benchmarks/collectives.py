@@ -86,7 +86,7 @@ def seconds(call, arguments, repeats):
     return COMM.allreduce(time.perf_counter() - start, MPI.MAX) / repeats
 
 
-def measure(name, chains, size, rounds, rewrite):
+def measure(name, chains, size, rounds, args):
     """Microseconds for one exchange: ours, mpi4py's, and a local ``np.add`` of that size."""
     stacked, _, _, call = OPS[name]
 
@@ -94,13 +94,13 @@ def measure(name, chains, size, rounds, rewrite):
         call(*arrays)
         np.negative(arrays[stacked], arrays[stacked])
 
-    peer = call_and_rewrite if rewrite else call
+    peer = call_and_rewrite if args.rewrite else call
     block, spare = np.zeros((2, size // 4), np.float32)
     stack, spare_stack = np.zeros((2, COMM.size, size // 4), np.float32)
     for array in (block, spare, stack, spare_stack):
         array.fill(0)  # Untouched pages are all one page, and would read from the cache.
     length = LONG_CHAIN if size <= 32 << 10 else SHORT_CHAIN
-    repeats = max(1, min(100, (4 << 20) // size // 2))
+    repeats = max(1, min(args.repeats, (4 << 20) // size // 2))
     x = (stack if stacked else block,)
     samples = []
     for _ in range(rounds + 1):
@@ -121,6 +121,7 @@ def main():
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="bytes a block")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=100, help="calls a round, at most")
     parser.add_argument(
         "--rewrite",
         action="store_true",
@@ -136,7 +137,7 @@ def main():
         chains = {n: compile_chain(name, n, args.rewrite) for n in (1, SHORT_CHAIN, LONG_CHAIN)}
         for size in args.sizes[:1] if name == "barrier" else args.sizes:
             rounds = args.rounds if size < 64 << 20 else max(1, args.rounds // 3)
-            ours, theirs, add = measure(name, chains, size, rounds, args.rewrite)
+            ours, theirs, add = measure(name, chains, size, rounds, args)
             say(
                 f"{name:15}{show_size(size):>8}{ours:11.2f}{theirs:11.2f}"
                 f"{theirs / ours:7.2f}x{ours / add:10.2f}"

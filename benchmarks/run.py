@@ -1,4 +1,4 @@
-"""Run the benchmarks of one host on 2 ranks: ``python benchmarks/run.py``.
+"""Run all benchmarks: ``python benchmarks/run.py``.
 
 mpi4py loads one MPI a process. For the other library's figures, run this again in an
 environment that has it, or name that environment's Python with ``--also``.
@@ -19,7 +19,8 @@ def main():
     for python in filter(None, [sys.executable, args.also]):
         launcher = [python, "-m", "channel.launcher", "-n", "2"]
         subprocess.run([*launcher, HERE / "collectives.py"], check=True)
-    subprocess.run([sys.executable, HERE / "training.py"], check=True)
+    for name in ("training.py", "lstm.py", "between_hosts.py"):
+        subprocess.run([sys.executable, HERE / name], check=True)
 
 
 if __name__ == "__main__":

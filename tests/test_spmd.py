@@ -9,7 +9,7 @@ from jobs import run_job
 RUNNER = Path(__file__).with_name("spmd") / "runner.py"
 
 EXCHANGES = ["test_eager.py", "test_mismatches.py"]
-PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py"]
+PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 
 #: id: (ranks, environment, pytest's arguments)

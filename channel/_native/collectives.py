@@ -2,10 +2,21 @@
 
 from channel._native.blocks import aligned, block_bytes, gives, layout_of, part_of, splits
 from channel._native.folds import combine
-from channel._native.language import address, as_team, helper, load, routine, zero
+from channel._native.language import address, as_team, copy, helper, load, routine, zero
 from channel._native.network import agree, along_tree, halve_and_double, pairwise
 from channel._native.shared import on_node
-from channel._records import CARRY_BYTES, WORD, Call, Fold, Kind, Lane, Site, Status, Team
+from channel._records import (
+    CARRY_BYTES,
+    SCRATCH_BYTES,
+    WORD,
+    Call,
+    Fold,
+    Kind,
+    Lane,
+    Site,
+    Status,
+    Team,
+)
 
 #: From here on, three or more ranks each reduce one slice, which keeps the traffic flat.
 _SLICE_BYTES = 32 << 10
@@ -54,32 +65,62 @@ def _total_bytes(call: Call) -> int:
     return total
 
 
+@helper
+def _keep_inputs(lane: Lane, call: Call, restore: bool) -> None:
+    """Save, or put back, the small inputs that a result overwrites."""
+    at = lane.scratch + SCRATCH_BYTES // 2
+    for index in range(call.parts):
+        part = part_of(call, index)
+        if part.src == part.dst:
+            copy(part.dst if restore else at, at if restore else part.dst, part.bytes)
+        at += aligned(part.bytes)
+
+
+@helper
+def _share_results(lane: Lane, node: Team, call: Call) -> int:
+    for index in range(call.parts):
+        part = part_of(call, index)
+        part.src = part.dst
+    return on_node(lane, node, call, Kind.BROADCAST, 0, 0, 0)
+
+
 @routine
-def across_nodes(lane: Lane, team: Team, call: Call, kind: int, fold: int, root: int) -> int:
+def meet_across_nodes(lane: Lane, team: Team, call: Call, fold: int, carrying: int) -> int:
     """Meet on each node, then between the nodes' leaders, then on each node again.
 
     All kinds compare their headers this way, so that ranks in different collectives
-    still meet. An all-reduce moves its data along the same path.
+    still meet. A small all-reduce is carried along.
     """
     node = as_team(team.node)
-    reducing = kind == Kind.ALL_REDUCE
-    status = on_node(lane, node, call, Kind.REDUCE if reducing else Kind.BARRIER, fold, 0, 0)
+    if carrying and team.leaders:
+        _keep_inputs(lane, call, False)
+    status = on_node(lane, node, call, Kind.REDUCE if carrying else Kind.BARRIER, fold, 0, 0)
     if team.leaders and (status == Status.OK or status == Status.MISMATCH):
-        leaders = as_team(team.leaders)
-        small = _total_bytes(call) <= CARRY_BYTES
-        status = agree(lane, leaders, call, fold, call.parts if reducing and small else 0)
-        lane.flowing = 1
-        for index in range(call.parts if reducing and not small else 0):
-            status = status or halve_and_double(lane, leaders, part_of(call, index), fold)
+        status = agree(lane, as_team(team.leaders), call, fold, call.parts * carrying)
+        if status and carrying:
+            _keep_inputs(lane, call, True)
     if status != Status.OK and status != Status.MISMATCH:
         return status
-    if reducing:
-        for index in range(call.parts):
-            part = part_of(call, index)
-            part.src = part.dst
-    status = on_node(lane, node, call, Kind.BROADCAST if reducing else Kind.BARRIER, fold, 0, 0)
+    if carrying:
+        return _share_results(lane, node, call)
+    return on_node(lane, node, call, Kind.BARRIER, 0, 0, 0)
+
+
+@routine
+def across_nodes(lane: Lane, team: Team, call: Call, kind: int, fold: int, root: int) -> int:
+    carrying = kind == Kind.ALL_REDUCE and _total_bytes(call) <= CARRY_BYTES
+    status = meet_across_nodes(lane, team, call, fold, carrying)
+    if status or carrying or kind == Kind.BARRIER:
+        return status
     lane.flowing = 1
-    for index in range(0 if reducing or kind == Kind.BARRIER else call.parts):
+    node = as_team(team.node)
+    if kind == Kind.ALL_REDUCE:
+        status = on_node(lane, node, call, Kind.REDUCE, fold, 0, 0)
+        for index in range(call.parts if team.leaders else 0):
+            part = part_of(call, index)
+            status = status or halve_and_double(lane, as_team(team.leaders), part, fold)
+        return status or _share_results(lane, node, call)
+    for index in range(call.parts):
         if kind == Kind.BROADCAST or kind == Kind.REDUCE:
             status = status or along_tree(lane, team, part_of(call, index), kind, fold, root)
         else:

@@ -36,8 +36,9 @@ def test_shapes_on_the_thousandth_call(mode):
         function(np.ones((3, 2) if ODD else (2, 3)))
 
 
-def test_a_large_array_is_left_alone():
-    values = np.ones(200_000 + ODD)
+@pytest.mark.parametrize("count", [3, 200_000])
+def test_an_array_is_left_alone(count):
+    values = np.ones(count + ODD)
     with refused("Shapes must agree"):
         WORKER.all_reduce(values, "sum", values)
     assert (values == 1).all()
