@@ -32,9 +32,8 @@ def main():
     print(f"LSTM on 1 worker: {statistics.median(run[0] for run in runs)} samples a second")
     for column, name in ((1, "asynchronous"), (2, "synchronous")):
         ratios = sorted(run[column] / run[0] for run in runs)
-        print(
-            f"    2 workers, {name}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"    2 workers, {name}: {statistics.median(ratios):.2f}x ({spread})")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ def main():
     args = parser.parse_args()
     for python in filter(None, [sys.executable, args.also]):
         launcher = [python, "-m", "channel.launcher", "-n", "2"]
-        subprocess.run([*launcher, HERE / "collectives.py"], check=True)
+        for name in ("collectives.py", "under_jax.py"):
+            subprocess.run([*launcher, HERE / name], check=True)
     for name in ("training.py", "lstm.py", "between_hosts.py"):
         subprocess.run([sys.executable, HERE / name], check=True)
 

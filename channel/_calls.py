@@ -3,7 +3,7 @@
 import array
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _CALL_WORDS, _PART_WORDS = 6, 7
 _LONGEST_LAYOUT = SCRATCH_BYTES // 2 // WORD - 1000  #: Words; the rest is for the envelope.
 
 Shape = tuple[int, ...]
+Words = tuple[list[int], list[int]]  #: A frame's parts, and its layout.
 
 
 class Route(NamedTuple):
@@ -33,12 +34,30 @@ def _address(x: np.ndarray) -> int:
     return x.__array_interface__["data"][0]
 
 
-def _run(
-    site: Site, route: Route, parts: list[int], layout: list[int], phase: Phase
-) -> array.array:
-    frame = array.array("q", [len(parts) // _PART_WORDS, len(layout), *route, *parts, *layout])
+def _addresses(arrays: Sequence[np.ndarray]) -> list[int]:
+    return list(map(_address, arrays))
+
+
+def frame_words(route: Route, parts: list[int], layout: list[int]) -> list[int]:
+    return [len(parts) // _PART_WORDS, len(layout), *route, *parts, *layout]
+
+
+def _run(site: Site, route: Route, words: Words, phase: Phase) -> array.array:
+    frame = array.array("q", frame_words(route, *words))
     load_engine().run(site.address, frame.buffer_info()[0], phase)
     return frame
+
+
+def even_sizes(length: int, count: int) -> np.ndarray:
+    """The lengths that ``numpy.array_split`` gives."""
+    return length // count + (np.arange(count) < length % count)
+
+
+def rows_of(arrays: Sequence[Any], sizes: Sequence[np.ndarray] | None) -> list[np.ndarray | None]:
+    """For each array, its rows on every rank; None where all blocks are equal."""
+    return (
+        [np.ascontiguousarray(each, np.int64) for each in sizes] if sizes else [None] * len(arrays)
+    )
 
 
 def result_shape(site: Site, shape: Shape, sizes: np.ndarray | None) -> Shape:
@@ -54,6 +73,40 @@ def result_shape(site: Site, shape: Shape, sizes: np.ndarray | None) -> Shape:
     return core
 
 
+def collective_words(
+    site: Site,
+    arrays: Sequence[Any],
+    sources: Sequence[int],
+    targets: Sequence[int],
+    rows: Sequence[np.ndarray | None],
+) -> Words:
+    """Describe arrays, of which only shapes and dtypes are read, at the given addresses."""
+    parts, layout = [], []
+    for x, src, dst, sizes in zip(arrays, sources, targets, rows, strict=True):
+        has_rows = site.exchange.kind in SPLITTING or sizes is not None
+        core, code = x.shape[has_rows:], _CODES[x.dtype]
+        parts += [
+            src,
+            dst,
+            math.prod(core) * x.dtype.itemsize,
+            code,
+            x.shape[0] if has_rows else -1,
+        ]
+        parts += [0, 0] if sizes is None else [_address(sizes), len(sizes)]
+        layout += [code, len(core), *core]
+    return parts, layout
+
+
+def message_words(arrays: Sequence[Any], sources: Sequence[int], targets: Sequence[int]) -> Words:
+    parts, layout = [], []
+    for x, src, dst in zip(arrays, sources, targets, strict=True):
+        parts += [src, dst, x.size * x.dtype.itemsize, _CODES[x.dtype], -1, 0, 0]
+        layout += [_CODES[x.dtype], x.ndim, *x.shape]
+    if len(layout) > _LONGEST_LAYOUT:
+        raise ValueError(f"{len(arrays)} arrays are too many for one message. Stack them.")
+    return parts, layout
+
+
 def run_collective(
     site: Site,
     arrays: Sequence[np.ndarray],
@@ -62,58 +115,34 @@ def run_collective(
     phase: Phase = Phase.WHOLE,
 ) -> list[np.ndarray]:
     """Run a collective. Arrays in ``out`` are contiguous, and are their inputs or apart."""
-    kind = site.exchange.kind
-    results, alive, parts, layout = [], [], [], []
-    for index, x in enumerate(arrays):
-        src = np.asarray(x, order="C") if phase != Phase.WAIT else x
-        rows = None if sizes is None else np.ascontiguousarray(sizes[index], np.int64)
-        if out is not None:
-            dst = out[index]
-        elif phase == Phase.START or (src is not x and kind in (Kind.ALL_REDUCE, Kind.BROADCAST)):
-            dst = src
-        else:
-            dst = np.empty(result_shape(site, x.shape, rows), x.dtype)
-        has_rows = kind in SPLITTING or rows is not None
-        core = x.shape[has_rows:]
-        code = _CODES[x.dtype]
-        parts += [_address(src), _address(dst), math.prod(core) * x.itemsize, code]
-        parts += [x.shape[0] if has_rows else -1]
-        parts += [0, 0] if rows is None else [_address(rows), len(rows)]
-        layout += [code, len(core), *core]
-        alive.append((src, rows))
-        results.append(dst)
-    _run(site, Route(NOBODY, NOBODY), parts, layout, phase)
-    return results
-
-
-def _message_words(
-    sent: Sequence[np.ndarray], received: Sequence[np.ndarray] | None
-) -> tuple[list[int], list[int]]:
-    parts, layout = [], []
-    for index, x in enumerate(sent):
-        dst = 0 if received is None else _address(received[index])
-        parts += [_address(x), dst, x.nbytes, _CODES[x.dtype], -1, 0, 0]
-        layout += [_CODES[x.dtype], x.ndim, *x.shape]
-    if len(layout) > _LONGEST_LAYOUT:
-        raise ValueError(f"{len(sent)} arrays are too many for one message. Stack them.")
-    return parts, layout
+    keeps_shape = site.exchange.kind in (Kind.ALL_REDUCE, Kind.BROADCAST)
+    sources = [x if phase == Phase.WAIT else np.asarray(x, order="C") for x in arrays]
+    rows = rows_of(arrays, sizes)
+    if out is None:
+        out = [
+            src
+            if phase == Phase.START or (keeps_shape and src is not x)
+            else np.empty(result_shape(site, x.shape, each), x.dtype)
+            for x, src, each in zip(arrays, sources, rows, strict=True)
+        ]
+    words = collective_words(site, arrays, _addresses(sources), _addresses(out), rows)
+    _run(site, Route(NOBODY, NOBODY), words, phase)
+    return list(out)
 
 
 def run_message(
     site: Site, arrays: Sequence[np.ndarray], route: Route, *, receives: bool, dynamic: bool = False
 ) -> tuple[list[np.ndarray], Route]:
     """Send ``arrays``, receive their like, or both. From nobody come zeros."""
-    if route.dest != NOBODY:
+    dest, nowhere = route.dest, [0] * len(arrays)
+    if dest != NOBODY:
         arrays = [np.asarray(x, order="C") for x in arrays]
-    if dynamic and route.source != NOBODY:
-        parts, layout = _message_words(arrays, None)
-        frame = _run(site, route, parts, layout, Phase.PROBE)
-        probed = Route(*frame[2:_CALL_WORDS])
-        found = read_layout(frame[_CALL_WORDS + len(parts) :].tolist())
-        arrays = [np.empty(shape, x.dtype) for x, (_, shape) in zip(arrays, found, strict=True)]
-        rest = probed._replace(dest=NOBODY)
-        frame = _run(site, rest, *_message_words(arrays, arrays), Phase.WHOLE)
-        return arrays, Route(*frame[2:_CALL_WORDS])._replace(dest=route.dest)
-    results = [np.empty(x.shape, x.dtype) for x in arrays] if receives else None
-    frame = _run(site, route, *_message_words(arrays, results), Phase.WHOLE)
-    return results or list(arrays), Route(*frame[2:_CALL_WORDS])
+    if dynamic and route.source != NOBODY:  # The probe does the sending.
+        words = message_words(arrays, _addresses(arrays), nowhere)
+        frame = _run(site, route, words, Phase.PROBE)
+        route = Route(NOBODY, *frame[3:_CALL_WORDS])
+        found = read_layout(frame[_CALL_WORDS + len(words[0]) :].tolist())
+        arrays = [np.empty(shape, dtype) for dtype, shape in found]
+    results = [np.empty(x.shape, x.dtype) for x in arrays] if receives else list(arrays)
+    words = message_words(arrays, _addresses(arrays), _addresses(results) if receives else nowhere)
+    return results, Route(dest, *_run(site, route, words, Phase.WHOLE)[3:_CALL_WORDS])

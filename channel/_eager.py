@@ -1,13 +1,15 @@
 """The eager exchanges that a Worker offers, on arrays or lists of arrays."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from channel._calls import Route, run_collective, run_message
+from channel._calls import Route, even_sizes, run_collective, run_message
+from channel._devices.arrays import cupy, give_back, is_on_gpu, take_in, writable_view
 from channel._environment import PlatoonError
 from channel._exchange import JOINING, Exchange, is_list
 from channel._group import Group
@@ -32,17 +34,18 @@ def _as_arrays(exchange: Exchange, x: Arrays) -> list[np.ndarray]:
     items = x if is_list(x) else [x]
     if any(hasattr(item, "filled") for item in items):
         raise TypeError(f"{exchange}: a masked array would lose its mask. Pass array.filled(...).")
-    arrays = [np.asarray(item) for item in items]
+    arrays = list(map(take_in, items))
+    if any(map(is_on_gpu, arrays)):
+        arrays = list(map(cupy().asarray, arrays))
     return [item.astype(exchange.result_dtype(item.dtype), copy=False) for item in arrays]
 
 
 def _like(x: Arrays, results: list[np.ndarray]) -> Arrays:
-    return results if is_list(x) else results[0]
+    return list(map(give_back, results, x)) if is_list(x) else give_back(results[0], x)
 
 
-def even_sizes(length: int, count: int) -> np.ndarray:
-    """The lengths that ``numpy.array_split`` gives."""
-    return length // count + (np.arange(count) < length % count)
+def _cuda() -> Any:
+    return importlib.import_module("channel._devices.cuda")
 
 
 class Handle:
@@ -68,10 +71,16 @@ def _launch(
     out: list[np.ndarray] | None = None,
 ) -> Any:
     site = _site(exchange)
+
+    def run(phase: Phase) -> list[Any]:
+        if arrays and is_on_gpu(arrays[0]):
+            return _cuda().run_cuda_collective(site, arrays, sizes, phase)
+        return run_collective(site, arrays, sizes, out, phase)
+
     if not exchange.started:
-        return deliver(run_collective(site, arrays, sizes, out))
-    run_collective(site, arrays, sizes, phase=Phase.START)
-    return Handle(exchange, lambda: deliver(run_collective(site, arrays, sizes, out, Phase.WAIT)))
+        return deliver(run(Phase.WHOLE))
+    run(Phase.START)
+    return Handle(exchange, lambda: deliver(run(Phase.WAIT)))
 
 
 def _tell(exchange: Exchange, kind: Kind, purpose: str, numbers: Sequence[int]) -> np.ndarray:
@@ -90,10 +99,10 @@ def _collective(exchange: Exchange, x: Arrays, axis: Any = None, sizes: Any = No
     axes = [exchange.check_axis(axis, item.ndim) for item in arrays]
     arrays = [np.moveaxis(item, k, 0) for item, k in zip(arrays, axes, strict=True)]
     lengths = [len(item) for item in arrays]
-    if exchange.kind in JOINING:
-        rows = list(_tell(exchange, Kind.ALL_GATHER, "lengths", lengths).T)
-    elif sizes is not None:
+    if sizes is not None:
         rows = [exchange.check_sizes(sizes)] * len(arrays)
+    elif exchange.kind in JOINING:
+        rows = list(_tell(exchange, Kind.ALL_GATHER, "lengths", lengths).T)
     else:
         if exchange.kind == Kind.SCATTER:
             lengths = _tell(exchange, Kind.BROADCAST, "lengths", lengths).tolist()
@@ -110,25 +119,38 @@ def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
     targets = list(dest) if is_list(dest) else [dest]
     if len(targets) != len(arrays):
         raise ValueError(f"{exchange}: {len(arrays)} array(s) in src, but {len(targets)} in dest.")
-    out = []
-    for index, (x, target) in enumerate(zip(arrays, targets, strict=True)):
-        if not isinstance(target, np.ndarray) or target.dtype != x.dtype:
-            found = getattr(target, "dtype", type(target).__name__)
-            raise TypeError(f"{exchange}: dest must be a {x.dtype} array, not {found}.")
-        if target.shape != x.shape or not target.flags.writeable:
+    views = list(map(writable_view, targets))
+    targets = [t if view is None else view for t, view in zip(targets, views, strict=True)]
+    for x, target in zip(arrays, targets, strict=True):
+        if target.dtype != x.dtype:
+            raise TypeError(f"{exchange}: dest must be a {x.dtype} array, not {target.dtype}.")
+        if target.shape != x.shape or (
+            isinstance(target, np.ndarray) and not target.flags.writeable
+        ):
             raise ValueError(f"{exchange}: dest must be writable and have the shape {x.shape}.")
-        others = [*arrays[:index], *arrays[index + 1 :], *targets[:index], *targets[index + 1 :]]
-        overlaps = any(np.may_share_memory(target, other) for other in others)
-        direct = target is x or not np.may_share_memory(target, x)
-        direct = direct and target.flags.c_contiguous and not overlaps
-        out.append(target if direct else np.empty(x.shape, x.dtype))
 
-    def deliver(results: list[np.ndarray]) -> None:
+    def deliver(results: list[Any]) -> None:
         for target, result in zip(targets, results, strict=True):
+            if is_on_gpu(result) != is_on_gpu(target):
+                result = result.get() if is_on_gpu(result) else cupy().asarray(result)
             if result is not target:
                 target[...] = result
 
-    return _launch(exchange, arrays, deliver, out=out)
+    on_host = all(isinstance(x, np.ndarray) for x in (*arrays, *targets))
+    return _launch(
+        exchange, arrays, deliver, out=_safe_outputs(arrays, targets) if on_host else None
+    )
+
+
+def _safe_outputs(arrays: list[np.ndarray], targets: list[np.ndarray]) -> list[np.ndarray]:
+    """The targets that can be written while the inputs are read, and new arrays for the rest."""
+    out = []
+    for index, (x, target) in enumerate(zip(arrays, targets, strict=True)):
+        others = [*arrays[:index], *arrays[index + 1 :], *targets[:index], *targets[index + 1 :]]
+        others += [] if target is x else [x]
+        apart = not any(np.may_share_memory(target, other) for other in others)
+        out.append(target if apart and target.flags.c_contiguous else np.empty(x.shape, x.dtype))
+    return out
 
 
 def _starter(method: Callable[..., Any]) -> Callable[..., Handle]:
@@ -201,7 +223,7 @@ class EagerExchanges:
             told = iter(_tell(exchange, Kind.BROADCAST, "shapes", dims).tolist())
             for index, item in enumerate(arrays):
                 shape = tuple(next(told) for _ in item.shape)
-                arrays[index] = item if shape == item.shape else np.empty(shape, item.dtype)
+                arrays[index] = item if shape == item.shape else np.empty_like(item, shape=shape)
             x = _like(x, arrays)
         return _collective(exchange, x)
 
@@ -211,6 +233,7 @@ class EagerExchanges:
         root: int = 0,
         axis: int | None = None,
         *,
+        sizes: Sequence[int] | None = None,
         group: Group | None = None,
         name: str | None = None,
         _started: bool = False,
@@ -220,6 +243,7 @@ class EagerExchanges:
             Exchange.checked(Kind.GATHER, root=root, group=group, name=name, started=_started),
             x,
             axis,
+            sizes,
         )
 
     def all_gather(
@@ -227,13 +251,17 @@ class EagerExchanges:
         x: Arrays,
         axis: int | None = None,
         *,
+        sizes: Sequence[int] | None = None,
         group: Group | None = None,
         name: str | None = None,
         _started: bool = False,
     ) -> Any:
         """All ranks' ``x``, stacked or joined along ``axis``."""
         return _collective(
-            Exchange.checked(Kind.ALL_GATHER, group=group, name=name, started=_started), x, axis
+            Exchange.checked(Kind.ALL_GATHER, group=group, name=name, started=_started),
+            x,
+            axis,
+            sizes,
         )
 
     def scatter(
@@ -377,11 +405,14 @@ class EagerExchanges:
         if isinstance(values, dict):
             values = [values[key] for key in sorted(values)]
         items = values if isinstance(values, list | tuple) else [values]
-        arrays = [np.asarray(v.get_value() if hasattr(v, "get_value") else v) for v in items]
+        arrays = [take_in(v.get_value() if hasattr(v, "get_value") else v) for v in items]
+        arrays = [array.get() if is_on_gpu(array) else array for array in arrays]
         compare_replicas(Site(exchange), _as_arrays(exchange, arrays))
 
 
 def _message(exchange: Exchange, x: Arrays, **options: bool) -> tuple[Arrays, int]:
     route = Route(exchange.dest, exchange.source)
-    results, route = run_message(_site(exchange), _as_arrays(exchange, x), route, **options)
-    return _like(x, results), route.source
+    arrays = _as_arrays(exchange, x)
+    run = _cuda().run_cuda_message if arrays and is_on_gpu(arrays[0]) else run_message
+    results, route = run(_site(exchange), arrays, route, **options)
+    return _like(x, results) if options["receives"] else x, route.source

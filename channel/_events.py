@@ -12,9 +12,20 @@ from channel._replicas import compare_replicas
 from channel._runtime import LIBC, get_runtime
 from channel._sites import Program, Site
 
+#: The exception of an exchange inside XLA, which cannot pass one on.
+LAST_ERROR: list[BaseException] = []
+
 
 def handle_event(event: int, subject: int, detail: int) -> None:
     """Called by native code, with the GIL. An exception reaches the exchange's caller."""
+    try:
+        _handle(event, subject, detail)
+    except BaseException as error:
+        LAST_ERROR[:] = [error]
+        raise
+
+
+def _handle(event: int, subject: int, detail: int) -> None:
     if event == Event.STALLED:
         _stalled(_records.Lane.from_address(subject), detail / 1e9)
     elif event == Event.LOOK_UP:

@@ -13,6 +13,7 @@ from channel._records import DTYPES, WORD, Kind
 from channel._sites import Site
 
 END_OF_SCAN = "the end of a scan"
+ON_GPU = " [on GPU]"  #: Ends the title of a comparison of headers, whose arrays have an extra axis.
 
 BACKWARD_ADVICE = (
     "A backward exchange is missing on some rank: pytensor.grad leaves out those that do not "
@@ -81,6 +82,8 @@ def _misfit(site: Site, part: _records.Part, shape: tuple[int, ...]) -> str:
 def account(site: Site, call: int) -> Note:
     """What this rank brought to a collective."""
     parts = read_call(call)
+    if site.exchange.title.endswith(ON_GPU):
+        parts = [(part, dtype, shape[:-1]) for part, dtype, shape in parts]
     return {
         "title": site.exchange.title,
         "text": str(site.exchange),

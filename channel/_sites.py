@@ -45,6 +45,7 @@ class Site:
         self.schedule: Sequence[Exchange] = ()
         self.position = 0
         self.team: Any = None  #: Keeps the record's team alive.
+        self.keepsakes: list[Any] = []  #: Memory that traced code points to.
         self._name = ctypes.create_string_buffer((exchange.name or "").encode())
         me = place()[0]
         record.size = self.size = len(self.ranks)

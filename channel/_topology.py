@@ -43,7 +43,7 @@ class Topology:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self.hosts = [socket.gethostname()]
         self.node_of = [0]  #: For each rank, the first rank that shares its window.
-        self.comms: list[Any] = []  #: The lanes', then for messages, parameters and notes.
+        self.comms: list[Any] = []  #: The lanes', then for messages, GPUs, parameters, notes.
         self.first_of_host = [0]  #: For each rank, the first rank on its host.
         self._memory: list[Any] = []
         self._teams: weakref.WeakValueDictionary[tuple[int, ...], Team]
@@ -56,7 +56,7 @@ class Topology:
         self._world = self.team(tuple(range(self.size)))
 
     def _join(self, mpi: Any, node_size: int) -> None:
-        self.comms = [mpi.COMM_WORLD.Dup() for _ in range(LANES + 3)]
+        self.comms = [mpi.COMM_WORLD.Dup() for _ in range(LANES + 4)]
         for comm in self.comms:
             comm.Set_errhandler(mpi.ERRORS_RETURN)
         world = self.comms[-1]

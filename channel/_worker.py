@@ -1,6 +1,7 @@
 """The Worker: a process's handle on its job."""
 
 import argparse
+import functools
 import os
 import threading
 import warnings
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from channel._devices.context import claim_device, open_pygpu
 from channel._devices.names import DEVICE_VARIABLE
 from channel._eager import EagerExchanges
 from channel._environment import PlatoonError
@@ -55,6 +57,8 @@ class Worker(EagerExchanges, ParameterSharing):
         The same among the ranks of this host.
     device : str
         ``cpu``, ``cudaN`` or ``openclP:D``.
+    ctx_name : str or None
+        The name of :attr:`gpuctx`, which is the device's; None on the CPU.
     """
 
     __module__ = "channel"
@@ -82,7 +86,7 @@ class Worker(EagerExchanges, ParameterSharing):
                     topology = get_runtime().topology
                     worker.local_rank, worker.local_size = topology.local_rank, topology.local_size
                 worker.global_rank, worker.global_size = place()
-                worker.device = os.environ.get(DEVICE_VARIABLE, "cpu")
+                worker._claim_device()
                 Worker._instance = worker
         return Worker._instance
 
@@ -105,6 +109,22 @@ class Worker(EagerExchanges, ParameterSharing):
         self._constructed = True
         if given and not in_child():
             self._controller(control_port, socket_timeout)
+
+    def _claim_device(self) -> None:
+        if in_child():
+            self.device = os.environ.get(DEVICE_VARIABLE, "cpu")
+            return
+        self.device = claim_device(
+            self.global_rank, self.global_size, self.local_rank, self.local_size
+        )
+        self.ctx_name = None if self.device == "cpu" else self.device
+        if self.device.startswith("opencl"):  # Only pygpu can tell whether it is there.
+            self.gpuctx = open_pygpu(self.device)
+
+    @functools.cached_property
+    def gpuctx(self) -> Any:
+        """pygpu's context on this rank's device, and its default; None on the CPU."""
+        return None if self.device == "cpu" else open_pygpu(self.device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, ()

@@ -2,6 +2,7 @@
 
     platoon-launcher -n 2 examples/mlp.py
     platoon-launcher -n 2 examples/mlp.py --data /usr/share/datasets/fashion-mnist
+    platoon-launcher -n 2 -D cuda0 cuda1 examples/mlp.py
 
 The gradients cross between the ranks inside the compiled step. Any number of ranks learns the
 same parameters, to rounding.
@@ -101,6 +102,8 @@ def evaluate(score: Callable, images: Images, dtype: str, worker: Worker) -> np.
 def train(args: argparse.Namespace, training: Images, test: Images) -> None:
     worker = Worker()
     quiet = worker.global_rank != 0
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
 
     def say(line: str) -> None:
         if not quiet:

@@ -36,7 +36,7 @@ class Job:
     def __init__(self, command, env=None, timeout=300, cwd=None):
         self.mark = uuid.uuid4().hex
         self.timeout = timeout
-        variables = {**os.environ, **(env or {}), MARK: self.mark}
+        variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {}), MARK: self.mark}
         # Files, since a process left behind would hold a pipe open for ever.
         self.logs = tempfile.TemporaryDirectory()
         self.stdout, self.stderr = Path(self.logs.name, "out"), Path(self.logs.name, "err")

@@ -8,8 +8,9 @@ from jobs import run_job
 
 RUNNER = Path(__file__).with_name("spmd") / "runner.py"
 
-EXCHANGES = ["test_eager.py", "test_mismatches.py"]
+EXCHANGES = ["test_direct.py", "test_eager.py", "test_mismatches.py"]
 PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
+JAX = {"PLATOON_TEST_LINKERS": "jax"}
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 
 #: id: (ranks, environment, pytest's arguments)
@@ -20,6 +21,12 @@ JOBS = {
     "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
     "uneven nodes": (5, {"PLATOON_NODE_SIZE": "3"}, ["test_eager.py", "-k", "not longer or 33000"]),
     "Numba": (2, NUMBA, [".", "-k", "numba and not first_two_derivatives"]),
+    "JAX": (2, JAX, [".", "-k", "jax"]),
+    "JAX callbacks": (
+        3,
+        {**JAX, "PLATOON_TEST_JAX_CALLBACKS": "1"},
+        [".", "-k", "jax and not first_two"],
+    ),
     "C": (2, {"PLATOON_TEST_LINKERS": "c"}, ["test_order.py", "-k", "[c]"]),
 }
 

@@ -162,9 +162,14 @@ def _zero(builder: Any, words: list[Any]) -> None:
     cgutils.memset(builder, _pointer(builder, words[0], ir.IntType(8)), words[1], 0)
 
 
+def _call_address(builder: Any, words: list[Any]) -> Any:
+    kind = ir.FunctionType(I64, [I64] * (len(words) - 1))
+    return builder.call(_pointer(builder, words[0], kind), words[1:])
+
+
 def _call_pointer(builder: Any, words: list[Any]) -> Any:
-    kind = ir.FunctionType(ir.IntType(32), [I64] * (len(words) - 1))
-    return builder.sext(builder.call(_pointer(builder, words[0], kind), words[1:]), I64)
+    """The same for a function that returns an ``int``."""
+    return builder.sext(builder.trunc(_call_address(builder, words), ir.IntType(32)), I64)
 
 
 def _relax(builder: Any, _: list[Any]) -> None:
@@ -197,6 +202,7 @@ copy = _variadic(_copy)
 stream = _variadic(lambda builder, words: _copy_lines(builder, words, streaming=True))
 fence = _variadic(_fence)
 zero = _variadic(_zero)
+call_address = _variadic(_call_address)
 call_pointer = _variadic(_call_pointer)
 relax = _variadic(_relax)
 state_address = _variadic(_state_address)

@@ -1,5 +1,6 @@
 """The script that ``platoon-launcher --check`` runs: it reports what the ranks find."""
 
+import importlib.util
 import json
 import socket
 import sys
@@ -8,7 +9,10 @@ import time
 import numpy as np
 
 from channel import PlatoonError, Worker
+from channel._exchange import Exchange
 from channel._mpi import load_mpi
+from channel._records import Kind
+from channel._sites import Site
 
 
 def _library() -> str:
@@ -30,6 +34,16 @@ def _time_all_reduce(worker: Worker, size: int, repeats: int) -> float:
     return float(worker.all_reduce(np.median(times), "max"))
 
 
+def _device_transport(worker: Worker) -> str:
+    if not worker.all_reduce(worker.device.startswith("cuda"), "min"):
+        return "staging through the host, as not every rank has a CUDA device"
+    if not worker.all_reduce(importlib.util.find_spec("cupy") is not None, "min"):
+        return "none: CuPy is not installed"
+    from channel._devices.cuda import transport
+
+    return transport(Site(Exchange(Kind.BARRIER)))[0]
+
+
 def _main() -> None:
     try:
         worker = Worker()
@@ -38,6 +52,7 @@ def _main() -> None:
     facts = json.dumps([socket.gethostname(), worker.device, _library()]).encode()
     text = worker.gather(np.frombuffer(facts + b"\n", np.uint8), axis=0).tobytes().decode()
     small, large = _time_all_reduce(worker, 8, 200), _time_all_reduce(worker, 4 << 20, 10)
+    between_devices = _device_transport(worker)
     if worker.global_rank:
         return
     hosts, devices, libraries = zip(*map(json.loads, text.splitlines()), strict=True)
@@ -49,6 +64,7 @@ def _main() -> None:
         )
     print(f"MPI library: {', '.join(dict.fromkeys(libraries))}")
     print(f"transport:   {worker.transport}")
+    print(f"GPU arrays:  {between_devices}")
     print(f"all-reduce:  {small * 1e6:.0f} µs for 8 B, {large * 1e6:.0f} µs for 4 MiB (eager)")
 
 

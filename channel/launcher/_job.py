@@ -33,7 +33,7 @@ from ._protocol import CONTROLLER, GRACE_SECONDS, Plan, started_file
 from ._relay import Relay
 from ._request import Request
 from ._runner import first_failure, record_failure
-from ._segments import mapped_segments, remove_segments
+from ._segments import own_segments, remove_abandoned_segments
 from ._switchboard import Switchboard
 
 # With the scripts' grace, the waits after a failure add up to less than 5 s.
@@ -86,7 +86,7 @@ class _Job:
         self._selector = selector
         self._interrupts = interrupts
         self._ending = False
-        self._segments: set[bytes] = set()
+        self._older_segments = own_segments()
         self._timeout = Settings.read().timeout
         self._command = request.mpiexec()
         hosts, devices = map(list, zip(*request.places, strict=True))
@@ -175,7 +175,6 @@ class _Job:
         """Serve until `done`, and raise if anything fails meanwhile."""
         ranks = self._ranks
         self._serve(lambda: self._interrupts or self._trouble() or ranks.lost or done())
-        self._segments |= mapped_segments()  # Now, while ranks are still alive to show them.
         if self._interrupts:
             raise JobError(ExitCode.OS_ERROR_OR_INTERRUPT, f"interrupted by {self._interrupts[0]}")
         if ranks.lost and not self._failure():
@@ -218,7 +217,6 @@ class _Job:
     def end(self) -> None:
         self._ending = True
         try:
-            self._segments |= mapped_segments()
             self._ranks.stop_ranks()
             self._serve(lambda: not self._ranks.running, GRACE_SECONDS + _SETTLE_SECONDS)
             self._ranks.close()
@@ -227,9 +225,8 @@ class _Job:
                 self._mpiexec.terminate()
                 self._serve(self._exited, _MPIEXEC_SECONDS)
         finally:
-            self._segments |= mapped_segments()
             end_descendants(grace=0)
-            remove_segments(self._segments)
+            remove_abandoned_segments(self._older_segments)
 
     def _unexplained_failure(self) -> JobError:
         """Describe a job that ended with no script seen to fail."""

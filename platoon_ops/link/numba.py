@@ -27,7 +27,7 @@ from channel._exchange import JOINING, SPLITTING
 from channel._records import DTYPES, NOBODY, WORD, Kind, Phase
 from channel._sites import SITE_BYTES
 from platoon_ops.ops.base import ExchangeOp
-from platoon_ops.ops.local import Consume, Fit, Place
+from platoon_ops.ops.local import Consume, EvenSizes, Fit, Place
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.schedule.tokens import Begin
 
@@ -221,6 +221,17 @@ def _link_consume(op: Consume, node: Apply, **kwargs: Any) -> _Linked:
 def _link_fit(op: Fit, node: Apply, **kwargs: Any) -> _Linked:
     body = ("if x.shape == like.shape:", "    return x", "return np.zeros(like.shape, x.dtype)")
     return _link("fit", "x, like", body)
+
+
+@register_funcify_and_cache_key(EvenSizes)
+def _link_even_sizes(op: EvenSizes, node: Apply, **kwargs: Any) -> _Linked:
+    size, rank = op.place()
+    sizes = f"length.item() // {size} + (np.arange({size}) < length.item() % {size})"
+    return _link(
+        "even_sizes",
+        "length",
+        (f"sizes = {sizes}", f"return np.array(sizes[{rank}])" if op.own else "return sizes"),
+    )
 
 
 @register_funcify_and_cache_key(Place)

@@ -20,7 +20,7 @@ from channel._calls import run_collective
 from channel._exchange import JOINING, SPLITTING, Exchange, is_list, source_line
 from channel._records import Kind, Phase
 from channel._sites import Program, Site
-from platoon_ops.ops.local import Place, connected, tie
+from platoon_ops.ops.local import Place, all_rows, connected, own_rows, tie
 from platoon_ops.ops.python_op import PythonOp, is_float
 from platoon_ops.ops.stamps import Stamp, derived, new_stamp, standing_for, tick
 
@@ -187,8 +187,8 @@ class ExchangeOp(PythonOp):
     def result_shape(self, shape: tuple[Any, ...], sizes: Variable | None) -> tuple[Any, ...]:
         core = shape[1:] if self.kind in SPLITTING or sizes is not None else shape
         if self.kind not in JOINING:
-            return core if sizes is None else (sizes[self.rank()], *core)
-        rows = self.size() if sizes is None else sizes.sum()
+            return core if sizes is None else (own_rows(sizes, self.exchange.ranks), *core)
+        rows = self.size() if sizes is None else all_rows(sizes)
         if self.kind == Kind.GATHER:
             rows = rows * pt.eq(self.rank(), self.exchange.root)
         return (rows, *core)

@@ -15,7 +15,7 @@ from channel._group import Group
 from channel._records import Kind
 from platoon_ops.ops.base import ExchangeOp, Operands, as_list, like
 from platoon_ops.ops.folding import FoldingOp
-from platoon_ops.ops.local import fit
+from platoon_ops.ops.local import EvenSizes, fit
 from platoon_ops.ops.reductions import Broadcast
 
 Sizes: TypeAlias = Sequence[int] | Variable | None
@@ -64,11 +64,8 @@ class AllGather(ExchangeOp):
         rank = self.rank()
         if not operands.details:
             return [g[rank] for g in shared]
-        starts = [sizes[:rank].sum() for sizes in operands.details]
-        return [
-            g[start : start + x.shape[0]]
-            for g, start, x in zip(shared, starts, operands.inputs, strict=True)
-        ]
+        pairs = zip(shared, operands.details, strict=True)
+        return [g[sizes[:rank].sum() : sizes[: rank + 1].sum()] for g, sizes in pairs]
 
 
 class ReduceScatter(FoldingOp):
@@ -104,17 +101,14 @@ def _rows(op: ExchangeOp, arrays: list[Variable], sizes: Sizes) -> list[Variable
         return [vector.astype("int64")] * len(arrays)
     if sizes is not None:
         return [pt.constant(op.exchange.check_sizes(sizes))] * len(arrays)
-    lengths = pt.stack([x.shape[0] for x in arrays])
+    lengths: Any = [x.shape[0] for x in arrays]
     if op.kind in JOINING:
-        table = AllGather.of(op.exchange.aside(Kind.ALL_GATHER, "lengths")).build(lengths)
+        table = AllGather.of(op.exchange.aside(Kind.ALL_GATHER, "lengths")).build(pt.stack(lengths))
         return [table[:, index] for index in range(len(arrays))]
     if op.kind == Kind.SCATTER:
-        lengths = Broadcast.of(op.exchange.aside(Kind.BROADCAST, "lengths")).build(lengths)
-    count = op.size()
-    return [
-        lengths[index] // count + (pt.arange(count) < lengths[index] % count)
-        for index in range(len(arrays))
-    ]
+        told = Broadcast.of(op.exchange.aside(Kind.BROADCAST, "lengths"))
+        lengths = told.build(pt.stack(lengths))
+    return [EvenSizes(op.exchange.ranks)(lengths[index]) for index in range(len(arrays))]
 
 
 def build_blocks(op: ExchangeOp, x: Any, axis: int | None, sizes: Sizes = None) -> Any:
@@ -134,6 +128,7 @@ def gather(
     root: int = 0,
     axis: int | None = None,
     *,
+    sizes: Sizes = None,
     group: Group | None = None,
     name: str | None = None,
 ) -> Any:
@@ -146,20 +141,23 @@ def gather(
     axis : int, optional
         Concatenate along this axis, on which lengths may differ. By default the arrays
         are stacked on a new first axis.
+    sizes : sequence of int, optional
+        All ranks' lengths along ``axis``. It saves exchanging them, and JAX needs it.
     """
-    return build_blocks(Gather(root, group=group, name=name), x, axis)
+    return build_blocks(Gather(root, group=group, name=name), x, axis, sizes)
 
 
 def all_gather(
     x: Any,
     axis: int | None = None,
     *,
+    sizes: Sizes = None,
     replicated: bool = False,
     group: Group | None = None,
     name: str | None = None,
 ) -> Any:
     """Give every rank all ranks' ``x``. See :func:`gather` and :func:`all_reduce`."""
-    return build_blocks(AllGather(replicated=replicated, group=group, name=name), x, axis)
+    return build_blocks(AllGather(replicated=replicated, group=group, name=name), x, axis, sizes)
 
 
 def scatter(

@@ -9,6 +9,7 @@ from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 
+from channel._calls import even_sizes
 from channel._sites import place
 from platoon_ops.ops.python_op import PythonOp, is_float
 
@@ -171,6 +172,53 @@ class Place(PythonOp):
         self, inputs: Any, outputs: Sequence[Variable], tangents: Any
     ) -> list[Variable]:
         return [pt.zeros(())]
+
+
+class EvenSizes(PythonOp):
+    """The lengths that ``numpy.array_split`` gives the ranks of a group, or this rank's ``own``."""
+
+    __props__ = ("ranks", "own")
+
+    def __init__(self, ranks: tuple[int, ...] | None, *, own: bool = False) -> None:
+        self.ranks, self.own = ranks, own
+
+    def place(self) -> tuple[int, int]:
+        return Place(self.ranks, "size").value(), Place(self.ranks, "rank").value()
+
+    def make_node(self, length: Variable) -> Apply:
+        return Apply(self, [pt.cast(length, "int64")], [pt.lscalar() if self.own else pt.lvector()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
+        size, rank = self.place()
+        sizes = even_sizes(int(inputs[0]), size)
+        storage[0][0] = np.array(sizes[rank]) if self.own else sizes
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [() if self.own else (Place(self.ranks, "size")(),)]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        return [disconnected_type()]
+
+    def pushforward(
+        self, inputs: Any, outputs: Sequence[Variable], tangents: Any
+    ) -> list[Variable]:
+        return [pt.zeros_like(outputs[0])]
+
+
+def own_rows(sizes: Variable, ranks: tuple[int, ...] | None) -> Variable:
+    """``sizes[rank]``, in a form that JAX can evaluate while it traces."""
+    if sizes.owner is not None and isinstance(sizes.owner.op, EvenSizes):
+        return EvenSizes(ranks, own=True)(*sizes.owner.inputs)
+    return sizes[Place(ranks, "rank")()]
+
+
+def all_rows(sizes: Variable) -> Variable:
+    """``sizes.sum()``, likewise."""
+    is_even = sizes.owner is not None and isinstance(sizes.owner.op, EvenSizes)
+    return sizes.owner.inputs[0] if is_even else sizes.sum()
 
 
 @_vectorize_node.register(Consume)

@@ -25,6 +25,14 @@ def exchanges_in(op: Any) -> Iterator[ExchangeOp]:
             yield from exchanges_in(node.op)
 
 
+def nodes_within(graph: Any) -> Iterator[Apply]:
+    """A graph's nodes, and those of its inner graphs."""
+    for node in graph.apply_nodes:
+        yield node
+        if (inner := getattr(getattr(node.op, "core_op", node.op), "fgraph", None)) is not None:
+            yield from nodes_within(inner)
+
+
 def communicates(op: Any) -> bool:
     return next(exchanges_in(op), None) is not None
 

@@ -4,7 +4,9 @@ Plain pytest runs them too, as a world of one.
 """
 
 import pytest
-from ranks import LINKERS, MODES, N, R
+
+from linkers import LINKERS, MODES
+from oracle import N, R
 
 
 def pytest_configure(config):

@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import pytest
-from ranks import CASES, LAST, NEXT, PREVIOUS, WORKER, N, R, assert_same, expected, sample
 
 from channel import PlatoonError, Worker
 from channel._records import DTYPES
+from oracle import CASES, LAST, NEXT, PREVIOUS, WORKER, N, R, assert_same, expected, sample
 
 
 def test_the_worker_is_a_singleton():

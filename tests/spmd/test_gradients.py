@@ -10,10 +10,11 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import GradientError, hessian, jacobian, pushforward
 from pytensor.graph.utils import MissingInputError
 from pytensor.tensor.optimize import minimize
-from ranks import LAST, NEXT, PREVIOUS, PYTHON, WORKER, N, R, assert_same, run, sample
 
 import platoon_ops as po
 from channel import PlatoonError
+from linkers import PYTHON, run
+from oracle import LAST, NEXT, PREVIOUS, WORKER, N, R, assert_same, sample
 
 TOTAL = N * (N + 1) / 2
 x = pt.dscalar("x")
@@ -29,7 +30,8 @@ def test_own_and_replicated_results(mode):
 
 def test_replicated_gather_and_broadcast(mode):
     shard = np.arange(R + 1) * 2.0 + 1
-    whole = po.all_gather(v, axis=0, replicated=True)
+    sizes = list(range(1, N + 1)) if mode == "JAX" else None
+    whole = po.all_gather(v, axis=0, sizes=sizes, replicated=True)
     rows = po.all_gather(v[0], replicated=True)
     first = po.broadcast(v[0], LAST, replicated=True)
     gs = [pytensor.grad(c, v) for c in ((whole**2).mean(), (rows**2).sum(), first**3)]
@@ -122,6 +124,7 @@ def test_constant_inputs_take_part():
 
 @pytest.mark.ranks(2)
 def test_a_pipeline_inside_scans(mode):
+    v = pt.vector(shape=(2,))
     if R == 0:
         sent = pytensor.scan(lambda item: po.send(item**2, 1), [v], return_updates=False)
         assert_same(run([v], po.grad(po.consume(0.0, sent), v), [1, 2], mode=mode), [4, 32])

@@ -7,10 +7,11 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.scan.utils import until
-from ranks import LAST, NEXT, PREVIOUS, PYTHON, WORKER, N, R, run
 
 import platoon_ops as po
 from channel import PlatoonError
+from linkers import PYTHON, run
+from oracle import LAST, NEXT, PREVIOUS, WORKER, N, R
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -96,10 +97,10 @@ def test_a_missing_backward_collective():
 
 
 def test_scan_lengths(mode):
-    count = pt.lscalar()
+    count = pt.constant(3 + ODD) if mode == "JAX" else pt.lscalar()
     states = pytensor.scan(po.all_reduce, outputs_info=[x], n_steps=count, return_updates=False)
     with refused("Scan lengths must agree", f"rank {LAST}"):
-        run([x, count], states, 1.0, 3 + ODD, mode=mode)
+        run([x, pt.lscalar() if mode == "JAX" else count], states, 1.0, 3 + ODD, mode=mode)
 
 
 def test_while_loops_that_stop_apart():

@@ -9,23 +9,12 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.gradient import pushforward
 from pytensor.graph.replace import vectorize_graph
-from ranks import (
-    CASES,
-    LAST,
-    LINEAR,
-    PLAIN,
-    PYTHON,
-    WORKER,
-    N,
-    R,
-    assert_same,
-    expected,
-    run,
-    sample,
-)
 
 import platoon_ops as po
+from channel import PlatoonError
 from channel._records import DTYPES
+from linkers import PLAIN, PYTHON, run
+from oracle import CASES, DYNAMIC, LAST, LINEAR, WORKER, N, R, assert_same, expected, sample
 
 
 def setup(case):
@@ -43,6 +32,10 @@ def local_cost(y, rank):
 @pytest.mark.parametrize("case", CASES)
 def test_value_and_first_two_derivatives(case, mode):
     xs, values, serial, build = setup(case)
+    if mode == "JAX" and case in DYNAMIC:
+        with pytest.raises(PlatoonError, match=f"{CASES[case][0]}.* needs a dynamic shape"):
+            pytensor.function([xs[R]], build(xs[R]), mode=mode)
+        return
     vs = [sample(r, values[r].shape, seed=1) for r in range(N)]
     x, y = xs[R], build(xs[R])
     g = pytensor.grad(local_cost(y, R), x)
@@ -209,7 +202,7 @@ def test_works_in_place_only_where_that_is_safe(mode):
         assert [y[1, 1] for y in function(value)] == [2 * total, total, 3, 3 * R + 3, total + N]
     assert (value == R + 1).all()
     nodes = [node for node in function.maker.fgraph.toposort() if isinstance(node.op, po.AllReduce)]
-    assert [bool(node.op.destroy_map) for node in nodes[:2]] == [mode is not PLAIN, False]
+    assert [bool(node.op.destroy_map) for node in nodes[:2]] == [mode not in (PLAIN, "JAX"), False]
 
 
 def test_platoons_interface():
@@ -270,6 +263,7 @@ def test_names_in_dprint_and_the_schedule(capsys):
 def test_all_ops_in_one_function(started, mode):
     """Few local ops, so that the compiling linkers cover every exchange quickly."""
     cases = [case for case in LINEAR if not started or case in ("all_reduce", "gather", "scatter")]
+    cases = [case for case in cases if mode != "JAX" or case not in DYNAMIC]
     inputs, outputs, points, wanted = [], [], [], []
     for case in cases:
         name, options, shape = CASES[case]

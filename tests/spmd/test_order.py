@@ -11,10 +11,11 @@ from pytensor import ifelse
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.scan.utils import until
-from ranks import NEXT, PREVIOUS, PYTHON, WORKER, N, R, assert_same, run
 
 import platoon_ops as po
 from channel import PlatoonError
+from linkers import PYTHON, run
+from oracle import NEXT, PREVIOUS, WORKER, N, R, assert_same
 
 x, y = pt.dscalars("x", "y")
 v = pt.dvector("v")
@@ -44,6 +45,7 @@ def test_nothing_merges_folds_or_vanishes_on_one_rank(mode):
 
 
 def test_scans_are_neither_hoisted_from_nor_cut_short(mode):
+    v = pt.vector(shape=(3,))
     steps = pytensor.scan(
         lambda item, x: po.all_reduce(item if R else x),
         [v],

@@ -6,9 +6,10 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from ranks import PLAIN, PYTHON, WORKER, N, R, assert_same, expected, run, sample
 
 import platoon_ops as po
+from linkers import PLAIN, PYTHON, run
+from oracle import WORKER, N, R, assert_same, expected, sample
 
 FIRST, COUNT = map(int, os.environ.get("PLATOON_TEST_PROGRAMS", "0:12").split(":"))
 WIDTH = 3

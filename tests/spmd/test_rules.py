@@ -3,9 +3,10 @@
 import numpy as np
 import pytensor
 import pytest
-from ranks import PYTHON, WORKER, N, R, assert_same, sample
 
 from channel import PlatoonError
+from linkers import PYTHON
+from oracle import WORKER, N, R, assert_same, sample
 from platoon_ops.training import global_dynamics, param_sync
 
 SHAPES = [(2, 3), ()]

@@ -1,27 +1,14 @@
-"""This rank's place, and the oracle of every exchange: NumPy or PyTensor on all ranks' arrays."""
+"""What every exchange should give, from all ranks' arrays. It needs no PyTensor for NumPy's."""
 
-import os
+import importlib
 
 import numpy as np
-import pytensor
-import pytensor.tensor as pt
-from pytensor.compile.mode import Mode
-from pytensor.link.vm import VMLinker
 
 from channel import Worker
 
 WORKER = Worker()
 R, N = WORKER.global_rank, WORKER.global_size
 NEXT, PREVIOUS, LAST = (R + 1) % N, (R - 1) % N, N - 1
-
-PLAIN = Mode("py", None)
-PYTHON = Mode(VMLinker(use_cloop=False, c_thunks=False), "fast_run").excluding("cxx_only", "fusion")
-MODES = {"plain": PLAIN, "python": PYTHON, "numba": "NUMBA", "c": "CVM"}
-LINKERS = os.environ.get("PLATOON_TEST_LINKERS", "plain,python").split(",")
-
-
-def run(inputs, outputs, *values, mode=PYTHON):
-    return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")(*values)
 
 
 def sample(rank, shape, dtype="float64", seed=0):
@@ -43,7 +30,7 @@ def split(x, rank, count, axis, sizes=None):
 
 def expected(name, xs, rank, op="sum", root=0, axis=None, sizes=None, dest=None, source=None, **_):
     """What ``name`` gives ``rank``, from the list of all ranks' inputs."""
-    xp = np if isinstance(xs[0], np.ndarray) else pt
+    xp = np if isinstance(xs[0], np.ndarray) else importlib.import_module("pytensor.tensor")
 
     def folded():
         keep = {"dtype": xs[0].dtype} if op in ("sum", "prod") else {}
@@ -84,6 +71,11 @@ LINEAR = {
     "broadcast-dynamic": ("broadcast", {"dynamic_shape": True}, lambda r: (2 + r, 3)),
     "gather": ("gather", {"root": LAST}, lambda r: (2, 3)),
     "gather-axis": ("gather", {"axis": 1}, lambda r: (2, _rows(r))),
+    "gather-sizes": (
+        "gather",
+        {"axis": 0, "sizes": [_rows(r) for r in range(N)]},
+        lambda r: (_rows(r), 2),
+    ),
     "all_gather": ("all_gather", {}, lambda r: (3,)),
     "all_gather-axis": ("all_gather", {"axis": 0}, lambda r: (_rows(r), 2)),
     "scatter": ("scatter", {"root": LAST}, lambda r: (N if r == LAST else 0, 3)),
@@ -108,6 +100,16 @@ CASES = LINEAR | {
     f"{name}-{op}": (name, {"op": op}, lambda r: (N, 2))
     for name in ("all_reduce", "reduce", "reduce_scatter")
     for op in ("prod", "max", "min")
+}
+
+
+#: The cases whose shapes come from other ranks, which JAX refuses.
+DYNAMIC = {
+    "broadcast-dynamic",
+    "gather-axis",
+    "all_gather-axis",
+    "scatter-axis",
+    "sendrecv-dynamic",
 }
 
 

@@ -1,0 +1,108 @@
+"""Collectives on arrays that stay where they are, given a way to move them between ranks.
+
+It is written against the part of NumPy that CuPy has too. Reductions go by slices:
+each rank folds one, in rank order, so all get the same bits and a NaN reaches everyone.
+"""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from channel._calls import even_sizes, result_shape
+from channel._environment import PlatoonError
+from channel._exchange import JOINING, SPLITTING
+from channel._records import Fold, Kind
+from channel._sites import Site
+
+Transfers = Sequence[tuple[int, Any]]  #: Pairs of a rank of the group and a contiguous array.
+
+_FOLDS = {Fold.PROD: "multiply", Fold.MAX: "maximum", Fold.MIN: "minimum"}
+
+
+class Mover(Protocol):
+    def move(self, sends: Transfers, receives: Transfers) -> None: ...
+
+    def sum(self, x: Any, out: Any) -> bool:
+        """All-reduce by a faster way of its own, if it has one for this dtype."""
+
+
+class MPIMover:
+    """For an MPI that takes the arrays' own memory: on a GPU, a CUDA-aware one."""
+
+    def __init__(
+        self, comm: Any, ranks: Sequence[int], timeout: float, settle: Callable[[], Any]
+    ) -> None:
+        self._comm, self._ranks, self._timeout = comm, ranks, timeout
+        self._settle = settle  #: Waits for the work that fills the arrays; MPI knows no streams.
+
+    def move(self, sends: Transfers, receives: Transfers) -> None:
+        self._settle()
+        pending = [
+            (self._ranks[rank], start(x.reshape(-1).view(np.uint8), self._ranks[rank]))
+            for start, transfers in ((self._comm.Irecv, receives), (self._comm.Isend, sends))
+            for rank, x in transfers
+        ]
+        deadline = time.monotonic() + self._timeout
+        for peer, request in pending:
+            while not request.Test():
+                if time.monotonic() > deadline:
+                    raise PlatoonError(
+                        f"rank {self._comm.rank} has waited past PLATOON_TIMEOUT for rank {peer}."
+                    )
+
+    def sum(self, x: Any, out: Any) -> bool:
+        return False
+
+
+def _cut(x: Any, sizes: Any) -> list[Any]:
+    edges = [0, *itertools.accumulate(map(int, sizes))]
+    return [x[low:high] for low, high in itertools.pairwise(edges)]
+
+
+def _route(mover: Mover, me: int, outgoing: dict[int, Any], incoming: dict[int, Any]) -> None:
+    if me in outgoing and me in incoming:
+        incoming[me][...] = outgoing[me].reshape(incoming[me].shape)
+    sends, receives = (
+        [(rank, x) for rank, x in side.items() if rank != me and x.size]
+        for side in (outgoing, incoming)
+    )
+    mover.move(sends, receives)
+
+
+def _fold_blocks(xp: Any, mover: Mover, site: Site, blocks: list[Any]) -> Any:
+    """This rank's block, reduced over the ranks."""
+    terms = xp.empty((site.size, *blocks[site.rank].shape), blocks[0].dtype)
+    _route(mover, site.rank, dict(enumerate(blocks)), dict(enumerate(_cut(terms, [1] * site.size))))
+    return functools.reduce(getattr(xp, _FOLDS.get(site.exchange.fold, "add")), terms)
+
+
+def run_direct(xp: Any, mover: Mover, site: Site, x: Any, sizes: np.ndarray | None) -> Any:
+    """One array's collective, whose headers have been compared already."""
+    kind, fold, root, me = site.exchange.kind, site.exchange.fold, site.exchange.root, site.rank
+    everyone = range(site.size)
+    takers = [root] if kind in (Kind.REDUCE, Kind.GATHER) else everyone
+    givers = [root] if kind in (Kind.BROADCAST, Kind.SCATTER) else everyone
+    x = xp.asarray(x, order="C")
+    out = xp.zeros(result_shape(site, x.shape, sizes), x.dtype)
+    rows = [1] * site.size if sizes is None else sizes
+    if kind == Kind.REDUCE_SCATTER:
+        out[...] = _fold_blocks(xp, mover, site, _cut(x, rows)).reshape(out.shape)
+    elif kind in (Kind.ALL_REDUCE, Kind.REDUCE):
+        is_sum = kind == Kind.ALL_REDUCE and fold in (Fold.SUM, Fold.MEAN)
+        if not (is_sum and mover.sum(x, out)):
+            slices = even_sizes(x.size, site.size)
+            mine = _fold_blocks(xp, mover, site, _cut(x.reshape(-1), slices))
+            incoming = dict(enumerate(_cut(out.reshape(-1), slices))) if me in takers else {}
+            _route(mover, me, dict.fromkeys(takers, mine), incoming)
+    else:
+        given = _cut(x, rows) if kind in SPLITTING else [x] * site.size
+        taken = _cut(out, rows) if kind in JOINING else [out] * site.size
+        outgoing = {rank: given[rank] for rank in takers} if me in givers else {}
+        _route(mover, me, outgoing, {rank: taken[rank] for rank in givers} if me in takers else {})
+    if fold == Fold.MEAN:
+        out /= site.size
+    return out
