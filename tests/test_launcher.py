@@ -15,8 +15,6 @@ import pytest
 from channel.launcher import _mpiexec, _threads, main
 from jobs import Job, job_command, run_job
 
-pytestmark = pytest.mark.core
-
 PRELUDE = """\
 import json, os, signal, sys, time
 rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0)
@@ -48,6 +46,7 @@ def wait_for_lines(job, count):
     return lines
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("n", [1, 2, _threads.usable_cores() + 1])
 def test_ranks_form_one_world(script, n):
     path = script(
@@ -66,6 +65,7 @@ def test_console_script_needs_no_activated_environment(script):
     assert sorted(printed(job.finish())) == [0, 1]
 
 
+@pytest.mark.core
 def test_arguments_arrive_untouched(script):
     args = ["--", "-n", "7", ":", "a b", "", "--mca", "x", "-h", "$HOME;'\"\\", "é\n"]
     args += [f"file-{number:040}" for number in range(3000)]
@@ -147,11 +147,13 @@ class TestThreads:
         assert "OPENBLAS_NUM_THREADS" not in settings
         assert "OMP_NUM_THREADS" in settings
 
+    @pytest.mark.core
     def test_ranks_are_not_bound(self, script):
         result = run_job(2, script("print(sorted(os.sched_getaffinity(0)))"))
         assert printed(result) == 2 * [sorted(os.sched_getaffinity(0))]
 
 
+@pytest.mark.core
 class TestFailure:
     STUBBORN_CHILD = """
         if os.fork() == 0:
