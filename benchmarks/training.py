@@ -43,6 +43,13 @@ def example_step(x: np.ndarray, y: np.ndarray, communicate: bool) -> Step:
     return lambda: step(x, y, RANKS * len(y), RATE)
 
 
+def convnet_step(x: np.ndarray, y: np.ndarray) -> Step:
+    import convnet
+
+    step = convnet.compile_step(convnet.make_parameters(1, 28, 16, seed=0), None)[0]
+    return lambda: step(x, y, RATE)
+
+
 def torch_step(x: np.ndarray, y: np.ndarray, rank: int, folder: Path) -> Step:
     """The same network, loss and update under DistributedDataParallel, on Gloo over loopback."""
     import torch
@@ -53,8 +60,15 @@ def torch_step(x: np.ndarray, y: np.ndarray, rank: int, folder: Path) -> Step:
     torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
     layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(SIZES)]
     network = nn.Sequential(*list(itertools.chain(*layers))[:-1])
+    if x.ndim == 4:
+        blocks = [
+            (nn.Conv2d(a, b, 3, padding=1), nn.MaxPool2d(2), nn.ReLU())
+            for a, b in ((1, 16), (16, 32))
+        ]
+        head = [nn.Flatten(), nn.Linear(32 * 49, 128), nn.ReLU(), nn.Linear(128, 10)]
+        network = nn.Sequential(*itertools.chain(*blocks), *head)
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE, momentum=0.9 * (x.ndim == 4))
     inputs, labels = torch.from_numpy(x), torch.from_numpy(y)
 
     def step() -> None:
@@ -98,9 +112,11 @@ def run_rank(task: str, rounds: int, folder: Path) -> None:
         x, y = make_batch(256, rank)
         steps = {"ours": example_step(x, y, True), "rival": example_step(x, y, False)}
         timings = take_turns(steps, rounds)
-    elif task == "torch":
+    elif task in ("torch", "convnet"):
         x, y = make_batch(64, rank)
-        steps = {"ours": example_step(x, y, True), "rival": torch_step(x, y, rank, folder)}
+        x = x.reshape(-1, 1, 28, 28) if task == "convnet" else x
+        ours = convnet_step(x, y) if task == "convnet" else example_step(x, y, True)
+        steps = {"ours": ours, "rival": torch_step(x, y, rank, folder)}
         timings = take_turns(steps, rounds)
         sys.modules["torch"].distributed.destroy_process_group()
     else:
@@ -165,6 +181,8 @@ def main(argv: Sequence[str] = ()) -> None:
     title = "A step of 64 rows a rank, against PyTorch DistributedDataParallel on Gloo"
     if importlib.util.find_spec("torch"):
         report(title, launch("torch", args.rounds), target=2, as_speedup=True)
+        title = "The convolutional example's step of 64 rows a rank, against the same"
+        report(title, launch("convnet", args.rounds), target=1, as_speedup=True)
     else:
         print(f"{title}\n    skipped: torch is not installed", flush=True)
 

@@ -84,7 +84,10 @@ def collective_words(
     parts, layout = [], []
     for x, src, dst, sizes in zip(arrays, sources, targets, rows, strict=True):
         has_rows = site.exchange.kind in SPLITTING or sizes is not None
-        core, code = x.shape[has_rows:], _CODES[x.dtype]
+        core, code = (
+            x.shape[has_rows:],
+            _CODES[np.dtype("float16") if site.exchange.halves else x.dtype],
+        )
         parts += [
             src,
             dst,

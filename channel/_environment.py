@@ -65,6 +65,15 @@ def known_place() -> tuple[int, int] | None:
     return None if any(name in os.environ for name in unknown) else (0, 1)
 
 
+def spans_hosts() -> bool:
+    """Whether the launcher says that this host has only some of the ranks."""
+    size = (known_place() or (0, 1))[1]
+    for name in ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
+        if name in os.environ:
+            return int(os.environ[name]) < size
+    return size > 1 and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+
+
 def is_child_of_rank() -> bool:
     """Whether this process merely inherited a rank's environment."""
     if known_place() == (0, 1):

@@ -86,6 +86,7 @@ class Exchange:
     tag: int = 0
     order: int = 0  #: How many times it has been differentiated.
     started: bool = False  #: Non-blocking.
+    halves: bool = False  #: Its uint16 arrays are the bits of float16, which Numba lacks.
     role: str = ""  #: For an exchange that serves another: what it is for.
     where: str = field(default="", compare=False)
 

@@ -1,8 +1,11 @@
-"""Data for the examples: scikit-learn's digits, or a folder of MNIST-format files."""
+"""Data for the examples: scikit-learn's digits, a folder of MNIST-format files, or CIFAR-10."""
 
 import gzip
+import io
 import math
+import pickle
 import struct
+import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +56,60 @@ def load_mnist(folder: Path) -> tuple[Images, Images]:
         raise DataError(f"{folder} is not a directory")
     train = _load_part(folder, "train")
     return train, _load_part(folder, "t10k", width=train.pixels.shape[1])
+
+
+def load_cifar10(path: Path) -> tuple[Images, Images]:
+    """CIFAR-10's binary or Python version: its .tar.gz, or the folder that unpacks from it."""
+    try:
+        if path.is_dir():
+            files = {
+                file.name: _read_bytes(file) for file in path.rglob("*_batch*") if file.is_file()
+            }
+        else:
+            with tarfile.open(path) as archive:
+                members = [m for m in archive if m.isfile() and "_batch" in Path(m.name).name]
+                files = {Path(m.name).name: archive.extractfile(m).read() for m in members}
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        raise DataError(f"{path} cannot be read: {error}") from None
+
+    def part(names: list[str]) -> Images:
+        table = np.concatenate([_cifar_batch(path, files, name) for name in names])
+        return Images(table[:, 1:], table[:, 0], brightest=255)
+
+    return part([f"data_batch_{number}" for number in range(1, 6)]), part(["test_batch"])
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Makes NumPy arrays and plain values, and runs nothing else that a file may name."""
+
+    def find_class(self, module: str, name: str) -> object:
+        makers = {
+            "_reconstruct": np.empty(0).__reduce__()[0],
+            "ndarray": np.ndarray,
+            "dtype": np.dtype,
+        }
+        if module.partition(".")[0] == "numpy" and name in makers:
+            return makers[name]
+        if (module, name) == ("_codecs", "encode"):
+            return str.encode
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+def _cifar_batch(path: Path, files: dict[str, bytes], name: str) -> np.ndarray:
+    """Rows of a label and 3,072 pixels."""
+    try:
+        if f"{name}.bin" in files:
+            table = np.frombuffer(files[f"{name}.bin"], np.uint8).reshape(-1, 3073)
+        elif name in files:
+            batch = _ArrayUnpickler(io.BytesIO(files[name]), encoding="bytes").load()
+            table = np.column_stack([np.uint8(batch[b"labels"]), batch[b"data"].reshape(-1, 3072)])
+        else:
+            raise DataError(f"{path} has no {name} or {name}.bin")
+    except (ValueError, EOFError, KeyError, pickle.UnpicklingError) as error:
+        raise DataError(f"{name} in {path} is truncated or corrupt: {error}") from None
+    if not len(table) or table[:, 0].max() > 9:
+        raise DataError(f"{name} in {path} is empty, or has a label above 9")
+    return table
 
 
 def _load_part(folder: Path, part: str, width: int | None = None) -> Images:

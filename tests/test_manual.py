@@ -22,12 +22,15 @@ def blocks(page):
 
 @pytest.mark.parametrize(
     ("pages", "ranks"),
-    [(["README.rst", "docs/gradients.rst", "docs/ops.rst"], 2), (["docs/launching.rst"], 1)],
+    [
+        (["README.rst", "docs/gradients.rst", "docs/ops.rst", "docs/training.rst"], 2),
+        (["docs/launching.rst"], 1),
+    ],
 )
 def test_scripts(tmp_path, pages, ranks):
     script = tmp_path / "manual.py"
     script.write_text("".join(code for page in pages for _, code in blocks(page)))
-    succeeded(Job([*LAUNCHER, "-n", ranks, script], QUICK))
+    succeeded(Job([*LAUNCHER, "-n", ranks, script], QUICK, cwd=tmp_path))
 
 
 def test_the_ported_experiment(tmp_path):

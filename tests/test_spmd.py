@@ -10,6 +10,7 @@ RUNNER = Path(__file__).with_name("spmd") / "runner.py"
 
 EXCHANGES = ["test_direct.py", "test_eager.py", "test_mismatches.py"]
 PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
+PROGRAMS += ["test_training_loop.py", "test_compression.py::test_formula"]
 JAX = {"PLATOON_TEST_LINKERS": "jax"}
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 

@@ -86,7 +86,8 @@ def run_direct(xp: Any, mover: Mover, site: Site, x: Any, sizes: np.ndarray | No
     everyone = range(site.size)
     takers = [root] if kind in (Kind.REDUCE, Kind.GATHER) else everyone
     givers = [root] if kind in (Kind.BROADCAST, Kind.SCATTER) else everyone
-    x = xp.asarray(x, order="C")
+    dtype, x = x.dtype, xp.asarray(x, order="C")
+    x = x.view("float16") if site.exchange.halves else x
     out = xp.zeros(result_shape(site, x.shape, sizes), x.dtype)
     rows = [1] * site.size if sizes is None else sizes
     if kind == Kind.REDUCE_SCATTER:
@@ -105,4 +106,4 @@ def run_direct(xp: Any, mover: Mover, site: Site, x: Any, sizes: np.ndarray | No
         _route(mover, me, outgoing, {rank: taken[rank] for rank in givers} if me in takers else {})
     if fold == Fold.MEAN:
         out /= site.size
-    return out
+    return out.view(dtype) if site.exchange.halves else out

@@ -276,7 +276,7 @@ def message(lane: Lane, site: Site, call: Call, probing: int) -> int:
             status = pause(lane, peer, tries)
             tries += 1
         elif not deadline:
-            deadline = now() + _PATIENCE_NS + min(out.left // _PATIENCE_BYTES_PER_NS, 2_000_000)
+            deadline = now() + _PATIENCE_NS + out.left // _PATIENCE_BYTES_PER_NS
         elif now() < deadline:
             relax()
         else:

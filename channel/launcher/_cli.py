@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.dry_run:
             print(request.describe())
         else:
-            run_job(request)
+            _run_with_restarts(request, args.restarts)
     except JobError as error:
         print(f"platoon-launcher: {error}", file=sys.stderr)
         return error.code
@@ -48,6 +48,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"platoon-launcher: {error}", file=sys.stderr)
         return ExitCode.OS_ERROR_OR_INTERRUPT
     return ExitCode.SUCCESS
+
+
+def _run_with_restarts(request: Request, restarts: int) -> None:
+    for attempt in range(restarts + 1):
+        os.environ["PLATOON_RESTART_COUNT"] = str(attempt)
+        try:
+            return run_job(request)
+        except JobError as error:
+            if error.code != ExitCode.RANK_FAILED or attempt == restarts:
+                raise
+            print(
+                f"platoon-launcher: {error}; restart {attempt + 1} of {restarts}", file=sys.stderr
+            )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,6 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--local", action="store_true", help="ignore Slurm's and the configured hosts")
     add("--logs", default="", metavar="DIR", help="write each process's output to files here")
     add("--mpi-args", default="", metavar="ARGS", help="more arguments for mpiexec")
+    add(
+        "--restarts",
+        type=_restart_count,
+        default=0,
+        metavar="N",
+        help="run a failed job again, N times at most",
+    )
     add("--dry-run", action="store_true", help="print the commands, and run nothing")
     add("--check", action="store_true", help="start the ranks and report what they find")
     add("--workers-of", help=argparse.SUPPRESS)  # The address of a controller that runs already.
@@ -142,6 +162,10 @@ def _request(args: argparse.Namespace, script: list[str]) -> Request:
     if not args.n:
         return Request(script, experiment_places(hosts, devices, local=args.local), **common)
     return Request(script, script_places(args.n, hosts, devices, local=args.local), **common)
+
+
+def _restart_count(text: str) -> int:
+    return 0 if text == "0" else _rank_count(text)
 
 
 def _rank_count(text: str) -> int:

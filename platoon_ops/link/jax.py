@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from pytensor.graph.basic import Apply
@@ -13,6 +14,7 @@ from channel._calls import even_sizes
 from channel._devices import xla
 from channel._records import Kind
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Consume, EvenSizes, Fit, Place
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.schedule.tokens import Begin
@@ -93,6 +95,30 @@ def _link_even_sizes(op: EvenSizes, **kwargs: Any) -> Callable[..., Any]:
     return lambda length: (
         int(even_sizes(length, size)[rank]) if op.own else even_sizes(length, size)
     )
+
+
+@jax_funcify.register(KernelOp)
+def _link_kernel(op: KernelOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    """It runs on the host. Its results' shapes come from a trial on zeros."""
+
+    def kernel(*inputs: Any) -> Any:
+        arrays = [
+            jnp.asarray(x).astype(jnp.result_type(v.dtype))
+            for x, v in zip(inputs, node.inputs, strict=True)
+        ]
+        trial = op.compute(*(np.zeros(x.shape, x.dtype) for x in arrays))
+        types = [jax.ShapeDtypeStruct(y.shape, jnp.result_type(y.dtype)) for y in trial]
+
+        def compute(*values: Any) -> list[np.ndarray]:
+            return [
+                y.astype(t.dtype, copy=False)
+                for y, t in zip(op.compute(*values), types, strict=True)
+            ]
+
+        results = jax.pure_callback(compute, types, *arrays)
+        return results if len(results) > 1 else results[0]
+
+    return kernel
 
 
 def _wrap_linker() -> None:

@@ -9,12 +9,13 @@ import ctypes
 import functools
 import hashlib
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.cache import NUMBA_CACHE_PATH, compile_numba_function_src
+from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import (
     generate_fallback_impl,
     numba_njit,
@@ -22,11 +23,13 @@ from pytensor.link.numba.dispatch.basic import (
 )
 
 from channel import _records
-from channel._engine import folder_lock, load_engine
+from channel._engine import load_engine
 from channel._exchange import JOINING, SPLITTING
 from channel._records import DTYPES, NOBODY, WORD, Kind, Phase
 from channel._sites import SITE_BYTES
+from platoon_ops._numba_cache import lock_cache_writes
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Consume, EvenSizes, Fit, Place
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.schedule.tokens import Begin
@@ -40,25 +43,8 @@ _Linked = tuple[Callable[..., Any], str | None]
 @functools.cache
 def _frames() -> Any:
     load_engine()
-    _lock_cache_writes()
+    lock_cache_writes()
     return importlib.import_module("channel._native.frames")
-
-
-def _lock_cache_writes() -> None:
-    """Let ranks with one cache folder take turns at writing to it.
-
-    Numba numbers a function's signatures in an index that it reads and then rewrites.
-    Two ranks that compile different signatures at once would take the same number, and
-    one of them would later load the other's code.
-    """
-    cache_file = importlib.import_module("numba.core.caching").IndexDataCacheFile
-    save = cache_file.save
-
-    def locked_save(self: Any, key: Any, data: Any) -> None:
-        with folder_lock(NUMBA_CACHE_PATH):
-            save(self, key, data)
-
-    cache_file.save = locked_save
 
 
 @functools.cache
@@ -142,7 +128,8 @@ def _collective(op: ExchangeOp, node: Apply, phase: Phase) -> tuple[list[str], i
                 lead = _result_rows(op.kind, f"n{i}" if details else None)
                 lines.append(f"y{i} = {_fresh(lead + core, x.dtype)}")
         used.append(f"s{i}")
-        frame.add(i, x.dtype, f"data(s{i})", f"data(y{i})" if op.result_count else "0", core, rows)
+        wire = "float16" if op.exchange.halves else x.dtype
+        frame.add(i, wire, f"data(s{i})", f"data(y{i})" if op.result_count else "0", core, rows)
     lines += frame.run(phase) + [f"keep({name})" for name in used]
     if op.kind == Kind.REPLICATE:
         lines = ["if not record.compared:", *(f"    {line}" for line in lines)]
@@ -237,3 +224,21 @@ def _link_even_sizes(op: EvenSizes, node: Apply, **kwargs: Any) -> _Linked:
 @register_funcify_and_cache_key(Place)
 def _link_place(op: Place, node: Apply, **kwargs: Any) -> _Linked:
     return _link("place", "", (f"return np.array({op.value()}, np.int64)",))
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    return hashlib.sha256(inspect.getsource(importlib.import_module(module)).encode()).hexdigest()
+
+
+@register_funcify_and_cache_key(KernelOp)
+def _link_kernel(op: KernelOp, node: Apply, **kwargs: Any) -> _Linked:
+    names = [f"x{i}" for i in range(len(node.inputs))]
+    arguments = [f"contiguous({name})" for name in names] + list(map(repr, op.settings))
+    source = (
+        f"def {op.function.name}({', '.join(names)}):\n    return kernel({', '.join(arguments)})"
+    )
+    scope = {"kernel": op.function.load(), "contiguous": _frames().contiguous}
+    key = hashlib.sha256(f"{_source_digest(op.function.module)} {source}".encode()).hexdigest()
+    function = compile_numba_function_src(source, op.function.name, scope)
+    return numba_njit(function, fastmath=False), key

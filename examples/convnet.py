@@ -1,0 +1,213 @@
+"""Train a convolutional network on several ranks, with compressed gradients.
+
+    platoon-launcher -n 2 examples/convnet.py --method top-k --parameter 0.01
+    platoon-launcher -n 2 --restarts 3 examples/convnet.py --cifar10 cifar-10-binary.tar.gz
+
+It writes epochs.csv, accuracy.png and a checkpoint to --out, and resumes from there.
+"""
+
+import argparse
+import math
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+import reports
+from channel import PlatoonError, Worker
+from labelled_images import DataError, load_cifar10, load_digits, load_mnist
+from mlp import at_least, in_batches, own_share, summed_loss
+from platoon_ops import training
+
+#: name: (compressor, its default parameter)
+METHODS = {
+    "none": (None, None),
+    "top-k": (training.TopK, 0.01),
+    "random-k": (training.RandomK, 0.1),
+    "threshold": (training.Threshold, 0.01),
+    "adaptive-threshold": (training.AdaptiveThreshold, None),
+    "terngrad": (training.TernGrad, None),
+    "qsgd": (training.QSGD, 255),
+    "float16": (training.Float16, None),
+    "powersgd": (training.PowerSGD, 2),
+}
+COLUMNS = [
+    "epoch",
+    "rate",
+    "seconds",
+    "MB sent",
+    "train loss",
+    "train accuracy",
+    "test loss",
+    "test accuracy",
+]
+CLASSES, MOMENTUM = 10, 0.9
+
+
+def make_compressor(method, parameter=None, **options):
+    kind, default = METHODS[method]
+    if default is None:
+        if parameter is not None:
+            raise ValueError(f"{method} takes no parameter")
+        return kind and kind(**options)
+    if isinstance(default, int) and parameter is not None and parameter % 1:
+        raise ValueError(f"{method} takes a whole number")
+    return kind(default if parameter is None else type(default)(parameter), **options)
+
+
+def make_parameters(channels, side, width, seed):
+    """Two convolutions, each pooled, and two dense layers; weights and biases alternate."""
+    rng = np.random.default_rng(seed)
+    shapes = [(width, channels, 3, 3), (2 * width, width, 3, 3)]
+    shapes += [(8 * width, 2 * width * (side // 4) ** 2), (CLASSES, 8 * width)]
+    values = []
+    for shape in shapes:
+        values += [rng.normal(0, math.sqrt(2 / math.prod(shape[1:])), shape), np.zeros(shape[0])]
+    values[-2] /= 4
+    return [pytensor.shared(value.astype("float32"), shape=value.shape) for value in values]
+
+
+def forward(params, x):
+    def rectified(x):
+        return pt.switch(x > 0, x, 0)
+
+    # Pooling commutes with the bias and the rectifier, which then have a quarter of the work.
+    for filters, biases in (params[0:2], params[2:4]):
+        x = rectified(
+            training.max_pool(training.conv(x, filters, padding=1), 2) + biases[:, None, None]
+        )
+    hidden = rectified(x.reshape((x.shape[0], params[4].type.shape[1])) @ params[4].T + params[5])
+    return hidden @ params[6].T + params[7]
+
+
+def scores(params):
+    """The inputs, and the summed loss and number of hits."""
+    x, y = pt.ftensor4("x"), pt.lvector("y")
+    logits = pt.specify_shape(forward(params, x), (None, CLASSES))
+    return [x, y], [summed_loss(logits, y), pt.eq(logits.argmax(1), y).sum()]
+
+
+def compile_step(params, compressor):
+    """``step(x, y, rate)`` by SGD with momentum, and the updates of all that it changes."""
+    (x, y), totals = scores(params)
+    rate, rows = pt.fscalar("rate"), y.shape[0].astype("float32")
+    grads = pytensor.grad(totals[0] / rows, params)
+    grads, updates = training.average_gradients(grads, compressor, weight=rows)
+    for param, grad in zip(params, grads, strict=True):
+        velocity = pytensor.shared(np.zeros(param.type.shape, "float32"), shape=param.type.shape)
+        moved = np.float32(MOMENTUM) * velocity + grad
+        updates += [(velocity, moved), (param, param - rate * moved)]
+    return pytensor.function(
+        [x, y, rate], totals, updates=updates, allow_input_downcast=True
+    ), updates
+
+
+def augment(images, rng):
+    """Crop from a padded copy, flip left to right, and cut a square out; each at random."""
+    side = images.shape[-1]
+    margin, hole = side // 8, side // 4
+    padded = np.pad(images, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
+    corners = rng.integers(2 * margin + 1, size=(len(images), 2))
+    holes = rng.integers(side - hole + 1, size=(len(images), 2))
+    flips = rng.choice([1, -1], len(images))
+    result = np.empty_like(images)
+    for out, image, (top, left), (row, column), flip in zip(
+        result, padded, corners, holes, flips, strict=True
+    ):
+        out[...] = image[:, top : top + side, left : left + side][:, :, ::flip]
+        out[:, row : row + hole, column : column + hole] = 0
+    return result
+
+
+def train(args, compressor, data, test, channels):
+    worker = Worker()
+    if worker.device.startswith("cuda"):
+        pytensor.config.mode = "JAX"
+    side = math.isqrt(data.pixels.shape[1] // channels)
+
+    def images(source, rows):
+        x, y = source.batch(rows, "float32")
+        return x.reshape(len(rows), channels, side, side), y
+
+    sample = images(data, np.arange(min(len(data), 5000)))[0]
+    mean, spread = (f(sample, (0, 2, 3), keepdims=True) for f in (np.mean, np.std))
+    params = make_parameters(channels, side, args.width, args.seed)
+    (step, state), score = compile_step(params, compressor), pytensor.function(*scores(params))
+    batches = training.Batches(len(data), args.batch, seed=args.seed)
+    rng = np.random.default_rng([args.seed, worker.global_rank])
+    schedule = training.PiecewiseLinear([0, args.epochs / 5, args.epochs], [0, args.rate, 0])
+    history = pytensor.shared(np.zeros((0, len(COLUMNS))))
+    checkpoint = training.Checkpoint(
+        args.out / "checkpoint.npz", state=state, batches=batches, rng=rng, history=history
+    )
+    checkpoint.load()
+    table = reports.Table(COLUMNS, args.out, history.get_value(), silent=worker.global_rank > 0)
+    if args.draw and worker.global_rank == 0:
+        reports.draw_graph(step, args.out / "graph.dot")
+
+    while batches.epoch < args.epochs:
+        start, totals, test_totals = time.perf_counter(), np.zeros(2), np.zeros(2)
+        worker.counters(reset=True)
+        for rows in batches:
+            x, y = images(data, rows)
+            rate = schedule(batches.progress - 0.5 / len(batches))
+            totals += step(augment((x - mean) / spread, rng), y, rate)
+        sent = sum(traffic.bytes for traffic in worker.counters().values())
+        costs = training.average_metrics({"seconds": time.perf_counter() - start, "MB": sent / 1e6})
+        for rows in in_batches(own_share(np.arange(len(test)), worker), 500):
+            x, y = images(test, rows)
+            test_totals += score((x - mean) / spread, y)
+        means = worker.all_reduce([totals / len(data), test_totals / len(test)])
+        history.set_value(table.add([batches.epoch, rate, *costs.values(), *means[0], *means[1]]))
+        checkpoint.save()
+    table.plot("test accuracy", against=["seconds", "MB sent"])
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, count = parser.add_argument, at_least(1)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--data", type=Path, metavar="DIR", help="such as Fashion-MNIST (default: digits)"
+    )
+    source.add_argument(
+        "--cifar10", type=Path, metavar="PATH", help="its archive, or the folder from it"
+    )
+    add("--method", choices=METHODS, default="none")
+    add("--parameter", type=float, help="the fraction, threshold, levels or rank")
+    add("--granularity", choices=["layerwise", "entire-model"], default="layerwise")
+    add("--epochs", type=count, default=12)
+    add("--batch", type=count, default=128, help="rows a step, over all ranks")
+    add("--width", type=count, default=16, help="filters of the first layer")
+    add("--rate", type=float, default=0.05, help="the peak of the learning rate")
+    add("--seed", type=at_least(0), default=0)
+    add("--out", type=Path, default=Path("convnet-out"), metavar="DIR")
+    add(
+        "--draw", action="store_true", help="write the step as graph.dot, with its exchanges marked"
+    )
+    args = parser.parse_args()
+    try:
+        compressor = make_compressor(args.method, args.parameter, granularity=args.granularity)
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        data = (
+            load_cifar10(args.cifar10)
+            if args.cifar10
+            else load_mnist(args.data)
+            if args.data
+            else load_digits()
+        )
+        args.out.mkdir(parents=True, exist_ok=True)
+        train(args, compressor, *data, channels=3 if args.cifar10 else 1)
+    except (DataError, OSError, PlatoonError) as error:
+        sys.exit(f"convnet.py: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""Convolution and pooling on one rank, channels first, differentiable to any order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad, disconnected_type
+from pytensor.graph.basic import Apply, Variable
+
+from channel._exchange import integer
+from platoon_ops.ops.kernel import KernelOp
+from platoon_ops.ops.local import connected
+from platoon_ops.training import _windows
+
+Ints = tuple[int, ...]
+
+
+def _lengths(shape: Sequence[Any], window: Sequence[Any], geometry: Sequence[Ints]) -> list[Any]:
+    return [
+        None if n is None or k is None else (n + 2 * p - d * (k - 1) - 1) // s + 1
+        for n, k, s, p, d in zip(shape[2:], window, *geometry, strict=True)
+    ]
+
+
+class Convolve(KernelOp):
+    """One of x, w and y = conv(x, w), given the other two: the form is linear in all three.
+
+    For x or w, the inputs are all three, and the one that is sought gives only its shape.
+    """
+
+    FUNCTIONS = (_windows.convolve_to_input, _windows.convolve_to_weights, _windows.convolve)
+
+    def __init__(self, sought: int, geometry: tuple[Ints, ...]) -> None:
+        super().__init__(self.FUNCTIONS[sought], geometry)
+        self.sought = sought
+
+    def output_types(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self.sought < 2:
+            return [inputs[self.sought].type]
+        return [pt.TensorType(inputs[0].dtype, self._result(*(v.type.shape for v in inputs)))]
+
+    def _result(self, x: Sequence[Any], w: Sequence[Any]) -> tuple[Any, ...]:
+        return (x[0], w[0], *_lengths(x, w[2:], self.settings))
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[index != self.sought] for index in range(len(node.inputs))]
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Any, cotangents: Sequence[Variable]
+    ) -> list[Variable]:
+        three = [*inputs[: self.sought], cotangents[0], *inputs[self.sought + 1 :]]
+        return [
+            disconnected_type()
+            if index == self.sought
+            else Convolve(index, self.settings)(*three[: 3 - index // 2])
+            for index in range(len(inputs))
+        ]
+
+    def pushforward(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+    ) -> list[Variable]:
+        terms = [
+            self(*inputs[:index], tangent, *inputs[index + 1 :])
+            for index, tangent in enumerate(tangents)
+            if index != self.sought and connected(tangent)
+        ]
+        return [pt.add(*terms) if terms else pt.zeros_like(outputs[0])]
+
+
+class Pick(KernelOp):
+    """Take the entries at given places of each channel; with a third input, put them back."""
+
+    def output_types(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return [inputs[-1].type.clone(dtype=inputs[0].dtype)]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[not index] for index in range(len(node.inputs))]
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Any, cotangents: Sequence[Variable]
+    ) -> list[Variable]:
+        x, places, *like = inputs
+        back = (
+            Pick(_windows.take)(*cotangents, places)
+            if like
+            else Pick(_windows.put)(*cotangents, places, x)
+        )
+        return [back, *(disconnected_type() for _ in inputs[1:])]
+
+    def pushforward(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+    ) -> list[Variable]:
+        return [
+            self(tangents[0], *inputs[1:]) if connected(tangents[0]) else pt.zeros_like(outputs[0])
+        ]
+
+
+class FindMaxima(KernelOp):
+    def output_types(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        shape = inputs[0].type.shape
+        return [
+            pt.TensorType(
+                "int32", (*shape[:2], *_lengths(shape, self.settings[0], self.settings[1:]))
+            )
+        ]
+
+    def pushforward(
+        self, inputs: Any, outputs: Sequence[Variable], tangents: Any
+    ) -> list[Variable]:
+        return [pt.zeros_like(outputs[0])]
+
+
+def _per_axis(value: Any, x: Variable, role: str, least: int) -> Ints:
+    values = tuple(
+        integer(v, role) for v in (value if np.iterable(value) else [value] * (x.ndim - 2))
+    )
+    if len(values) != x.ndim - 2 or min(values) < least:
+        raise ValueError(f"{role} needs {x.ndim - 2} number(s) of {least} or more, not {value!r}.")
+    return values
+
+
+def _images(x: Any) -> Variable:
+    x = pt.as_tensor_variable(x)
+    if x.ndim < 3 or x.dtype not in ("float32", "float64"):
+        raise TypeError(
+            f"x must be float32 or float64, of (batch, channels, space…), not {x.type}."
+        )
+    return x
+
+
+def _geometry(x: Variable, stride: Any, padding: Any, dilation: Any) -> tuple[Ints, ...]:
+    return (
+        _per_axis(stride, x, "stride", 1),
+        _per_axis(padding, x, "padding", 0),
+        _per_axis(dilation, x, "dilation", 1),
+    )
+
+
+def _check_fit(x: Variable, window: Sequence[Any], geometry: Sequence[Ints]) -> None:
+    if any(n is not None and n < 1 for n in _lengths(x.type.shape, window, geometry)):
+        raise ValueError(
+            f"The window {tuple(window)} is larger than the padded input {x.type.shape[2:]}."
+        )
+
+
+def conv(x: Any, w: Any, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Variable:
+    """Cross-correlate, as neural networks do, in any number of dimensions.
+
+    Parameters
+    ----------
+    x : tensor of (batch, channels, space…)
+    w : tensor of (filters, channels, window…)
+    stride, padding, dilation : int, or one for each axis of space
+        The padding is zeros, on both sides.
+    """
+    x, w = _images(x), pt.as_tensor_variable(w)
+    if w.ndim != x.ndim or len({x.type.shape[1], w.type.shape[1]} - {None}) > 1:
+        raise ValueError(f"Filters of {w.type.shape} do not fit an input of {x.type.shape}.")
+    geometry, dtype = _geometry(x, stride, padding, dilation), np.result_type(x.dtype, w.dtype).name
+    _check_fit(x, w.type.shape[2:], geometry)
+    return Convolve(2, geometry)(x.astype(dtype), w.astype(dtype))
+
+
+def max_pool(
+    x: Any, window: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1
+) -> Variable:
+    """Each window's maximum, whose first occurrence gets the gradient. See :func:`conv`.
+
+    The stride is the window by default, and the padding never wins.
+    """
+    x = _images(x)
+    window = _per_axis(window, x, "window", 1)
+    geometry = _geometry(x, window if stride is None else stride, padding, dilation)
+    _check_fit(x, window, geometry)
+    places = FindMaxima(_windows.find_maxima, (window, *geometry))(disconnected_grad(x))
+    return Pick(_windows.take)(x, places)
+
+
+def average_pool(x: Any, window: Any, *, stride: Any = None, padding: Any = 0) -> Variable:
+    """Each window's mean, in which the padding counts as zeros. See :func:`max_pool`."""
+    x = _images(x)
+    window = _per_axis(window, x, "window", 1)
+    mean = np.full((1, 1, *window), 1 / np.prod(window), x.dtype)
+    planes = pt.join_dims(x, 0, 2)[:, None]
+    pooled = conv(planes, mean, stride=window if stride is None else stride, padding=padding)
+    return pooled.reshape((x.shape[0], x.shape[1], *tuple(pooled.shape)[2:]))
