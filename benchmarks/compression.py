@@ -88,7 +88,7 @@ def main():
     parser.add_argument(
         "--settings", nargs="+", default=SETTINGS, help="method:parameter:granularity"
     )
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--slow", action="store_true")
     parser.add_argument("--on-ranks", action="store_true", help=argparse.SUPPRESS)

@@ -74,7 +74,9 @@ def _launch(
 
     def run(phase: Phase) -> list[Any]:
         if arrays and is_on_gpu(arrays[0]):
-            return _cuda().run_cuda_collective(site, arrays, sizes, phase)
+            results = _cuda().run_cuda_collective(site, arrays, sizes, phase)
+            _cuda().settle()  # Another library's arrays may be freed as soon as this returns.
+            return results
         return run_collective(site, arrays, sizes, out, phase)
 
     if not exchange.started:
@@ -135,6 +137,8 @@ def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
                 result = result.get() if is_on_gpu(result) else cupy().asarray(result)
             if result is not target:
                 target[...] = result
+        if any(map(is_on_gpu, targets)):  # Another library reads them on a stream of its own.
+            _cuda().settle()
 
     on_host = all(isinstance(x, np.ndarray) for x in (*arrays, *targets))
     return _launch(

@@ -16,6 +16,7 @@ CONTROL_VARIABLE = "PLATOON_CONTROL"  #: The controller's address; empty if ther
 KEY_VARIABLE = "PLATOON_CONTROL_KEY"
 JOB_VARIABLE = "PLATOON_JOB"  #: For the controller.
 PARENT_VARIABLE = "PLATOON_PARENT_PID"  #: For the launcher, which ends when that process does.
+PASS_ON_VARIABLE = "PLATOON_PASS_ON"  #: For the launcher: more variables for other hosts.
 JOB_VARIABLES = (WORLD_VARIABLE, STARTED_VARIABLE, CONTROL_VARIABLE, KEY_VARIABLE, JOB_VARIABLE)
 
 _PLACE_VARIABLES = (

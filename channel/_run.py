@@ -11,7 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from channel._environment import JOB_VARIABLES, PARENT_VARIABLE, PlatoonError, known_place
+from channel._environment import (
+    JOB_VARIABLES,
+    PARENT_VARIABLE,
+    PASS_ON_VARIABLE,
+    PlatoonError,
+    known_place,
+)
 
 
 class RemoteTraceback(Exception):
@@ -58,9 +64,10 @@ def run(
         command = [sys.executable, "-m", "channel.launcher", "-n", str(n)]
         command += ["-H", *hosts] if hosts else ["--local"]
         command += ["-D", *devices] if devices else []
+        env = {**(env or {}), PASS_ON_VARIABLE: " ".join(env or ())}
         command += ["--", str(Path(__file__).with_name("launcher") / "_task.py"), str(folder)]
         variables = {k: v for k, v in os.environ.items() if k not in JOB_VARIABLES}
-        variables.update(env or {}, **{PARENT_VARIABLE: str(os.getpid())})
+        variables.update(env, **{PARENT_VARIABLE: str(os.getpid())})
         code, last_words = _relay(command, variables)
         if code:
             raise _failure(folder, last_words)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from channel._central import pack, unpack
+from channel._central import RemoteStore, pack, unpack
 from channel._environment import PlatoonError
 from channel._exits import report
 from channel._mpi import WARN_SECONDS
@@ -106,14 +106,12 @@ class ParameterSharing:
         if self._image is None:
             raise PlatoonError("Call init_shared_params first.")
         runtime = get_runtime()
-        if synchronous or runtime.locks_held:
+        # From another host the whole copy is sent back, which would undo the others' updates.
+        if synchronous or runtime.locks_held or isinstance(runtime.central, RemoteStore):
             with self._locked(changes):
                 yield self.shared_params
-            return
-        runtime.central.read()
-        yield self.shared_params
-        if changes:
-            runtime.central.write(self._image)
+        else:
+            yield self.shared_params
 
     def sync_params(self, synchronous: bool = True) -> None:
         """Apply the rule to the local and central values. ``synchronous`` holds the lock."""
@@ -125,9 +123,15 @@ class ParameterSharing:
         with self._central(synchronous, changes=False) as central:
             for param, value in zip(self.local_params, central, strict=True):
                 param.set_value(value.copy(), borrow=True)
+        self._note_copy()
 
     def copy_to_global(self, synchronous: bool = True) -> None:
         """Set the central values to the local parameters."""
         with self._central(synchronous, changes=True) as central:
             for param, value in zip(self.local_params, central, strict=True):
                 value[...] = param.get_value(borrow=True)
+        self._note_copy()
+
+    def _note_copy(self) -> None:
+        if hasattr(self._update, "after_copy"):
+            self._update.after_copy()

@@ -10,6 +10,7 @@ import argparse
 import math
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -140,10 +141,16 @@ def train(args, compressor, data, test, channels):
     rng = np.random.default_rng([args.seed, worker.global_rank])
     schedule = training.PiecewiseLinear([0, args.epochs / 5, args.epochs], [0, args.rate, 0])
     history = pytensor.shared(np.zeros((0, len(COLUMNS))))
+    settings = {name: value for name, value in vars(args).items() if name not in ("out", "draw")}
+    ours = zlib.crc32(repr(settings).encode())
+    run = pytensor.shared(ours)
     checkpoint = training.Checkpoint(
-        args.out / "checkpoint.npz", state=state, batches=batches, rng=rng, history=history
+        args.out / "checkpoint.npz", state=state, batches=batches, rng=rng, history=history, run=run
     )
-    checkpoint.load()
+    if checkpoint.load() and run.get_value() != ours:
+        sys.exit(f"convnet.py: {args.out} holds a run with other settings. Choose another --out.")
+    if batches.epoch and worker.global_rank == 0:
+        print(f"Resuming after epoch {batches.epoch}, from {checkpoint.path}")
     table = reports.Table(COLUMNS, args.out, history.get_value(), silent=worker.global_rank > 0)
     if args.draw and worker.global_rank == 0:
         reports.draw_graph(step, args.out / "graph.dot")

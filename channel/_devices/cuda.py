@@ -114,7 +114,7 @@ def borrow_stream(handle: int) -> Any:
     return streams.ExternalStream(handle)
 
 
-def _settle() -> None:
+def settle() -> None:
     cupy().cuda.get_current_stream().synchronize()
 
 
@@ -128,7 +128,7 @@ def transport(site: Site) -> tuple[str, Mover | None]:
         if name == MPI:
             runtime = get_runtime()
             comm = runtime.topology.comms[-3]
-            mover = MPIMover(comm, site.ranks, runtime.settings.timeout, _settle)
+            mover = MPIMover(comm, site.ranks, runtime.settings.timeout, settle)
         _chosen[site.ranks] = name, mover
     return _chosen[site.ranks]
 
@@ -152,7 +152,7 @@ def _to_host(arrays: Sequence[Any], *, with_data: bool = True) -> list[np.ndarra
 
 def _to_device(hosts: Sequence[np.ndarray]) -> list[Any]:
     results = [cupy().asarray(host) for host in hosts]
-    _settle()  # The pinned memory returns to the pool.
+    settle()  # The pinned memory returns to the pool.
     return results
 
 

@@ -9,6 +9,8 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 
+from channel._environment import PASS_ON_VARIABLE
+
 from ._outcome import ExitCode, JobError
 from ._threads import usable_cores
 
@@ -28,7 +30,8 @@ def mpiexec_command(size: int, slots: Mapping[str, int]) -> list[str]:
         if hosts:
             command += ["--host", hosts, "--map-by", "slot"]
             # MPICH passes the whole environment on. A secret must not be on a command line.
-            for name in filter(_PASSED_ON.match, sorted(os.environ)):
+            wanted = os.environ.get(PASS_ON_VARIABLE, "").split()
+            for name in sorted(n for n in os.environ if n in wanted or _PASSED_ON.match(n)):
                 command += ["-x", name]
         # By default it binds a rank to one core, which all the rank's threads would share.
         command += ["--oversubscribe", "--bind-to", "none"]

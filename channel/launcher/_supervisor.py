@@ -11,7 +11,7 @@ import tempfile
 import time
 from itertools import count
 
-from channel._devices.names import binding
+from channel._devices.names import binding, visible_gpus
 from channel._environment import STARTED_VARIABLE, WORLD_VARIABLE
 
 from . import _protocol, _runner
@@ -69,8 +69,13 @@ class _Supervisor:
         environ.update(thread_settings(len(neighbours), os.environ))
         environ[WORLD_VARIABLE] = str(plan.size)
         environ[STARTED_VARIABLE] = started_file(self._directory, rank)
-        if device := plan.devices[rank]:
-            shared = [plan.devices[r] for r in neighbours].count(device) > 1
+        devices = [plan.devices[r] for r in neighbours]
+        if plan.hosts[rank] and not any(devices) and (gpus := len(visible_gpus())):
+            devices = [
+                f"cuda{index % gpus}" for index in range(len(devices))
+            ]  # The launcher saw none.
+        if device := devices[neighbours.index(rank)]:
+            shared = devices.count(device) > 1
             environ.update(binding(device, shared=shared))
         return environ
 

@@ -1,6 +1,7 @@
 """Averaging gradients over ranks, and adding them up over batches."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from channel._devices.names import DEVICE_VARIABLE
 from channel._environment import spans_hosts
 from channel._group import Group
 from platoon_ops import all_reduce, start_all_reduce, wait
@@ -62,6 +64,11 @@ def _in_buckets(gradients: list[Variable], limit: int, group: Group | None) -> l
     return [mean for bucket in reversed(means) for mean in bucket]
 
 
+def _should_overlap() -> bool:
+    """A started collective is staged through the host, which a GPU's NCCL would avoid."""
+    return spans_hosts() and not os.environ.get(DEVICE_VARIABLE, "").startswith("cuda")
+
+
 def _scaled(gradient: Variable, weight: Variable, factor: Variable) -> Variable:
     """A rank with an empty batch may well have NaN for its mean."""
     return pt.switch(pt.eq(weight, 0), 0, gradient * factor.astype(gradient.dtype))
@@ -89,7 +96,7 @@ def average_gradients(
         With ``overlap`` and no compressor, gradients leave in buckets of at least this size.
     overlap : bool, optional
         Let a bucket leave while the backward pass goes on. By default, if the job has several
-        hosts; within one, a single exchange in place is faster.
+        hosts and no GPUs; within one host, a single exchange in place is faster.
 
     Returns
     -------
@@ -112,7 +119,7 @@ def average_gradients(
         share = weight / all_reduce(weight, "mean", group=group, name="weight")
         gradients = [_scaled(gradient, weight, share) for gradient in gradients]
     if compressor is None or not gradients:
-        if spans_hosts() if overlap is None else overlap:
+        if _should_overlap() if overlap is None else overlap:
             return _in_buckets(gradients, bucket_bytes, group), []
         return all_reduce(gradients, "mean", group=group), []
     round_ = Round(group, compressor.seed, compressor.error_feedback)

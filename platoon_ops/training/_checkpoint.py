@@ -15,14 +15,21 @@ from platoon_ops.training import _archive
 from platoon_ops.training._marks import PER_RANK, REPLICATED, RESIDUAL, SPLIT, mark_of
 
 
+def _is_update(item: Any) -> bool:
+    """A variable with its new value. Two shared variables, such as a layer's, are both state."""
+    is_pair = isinstance(item, tuple) and len(item) == 2
+    return is_pair and hasattr(item[1], "owner") and not hasattr(item[1], "set_value")
+
+
 def _flatten(name: str, item: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(item, Mapping):
+    if isinstance(item, Mapping) and any(hasattr(key, "set_value") for key in item):
+        yield from _flatten(name, list(item.items()))
+    elif isinstance(item, Mapping):
         for key in sorted(item):
             yield from _flatten(f"{name}.{key}" if name else str(key), item[key])
     elif isinstance(item, list | tuple):
         for index, part in enumerate(item):
-            is_update = isinstance(part, tuple) and len(part) == 2 and hasattr(part[1], "owner")
-            yield from _flatten(f"{name}.{index}", part[0] if is_update else part)
+            yield from _flatten(f"{name}.{index}", part[0] if _is_update(part) else part)
     elif isinstance(item, np.random.Generator) or hasattr(item, "set_value"):
         yield name, item
     else:
@@ -33,7 +40,9 @@ def _flatten(name: str, item: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _value(item: Any) -> Any:
-    return item if isinstance(item, np.random.Generator) else item.get_value()
+    value = item if isinstance(item, np.random.Generator) else item.get_value()
+    # JAX without 64-bit types leaves narrower values in a variable than its own dtype.
+    return np.asarray(value, item.dtype) if hasattr(item, "dtype") else value
 
 
 def _entry(item: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from platoon_ops import AllReduce, all_gather, all_reduce
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Place
 from platoon_ops.training import _dense_kernels, _packets
-from platoon_ops.training._marks import RESIDUAL, marked
+from platoon_ops.training._marks import RESIDUAL, marked, per_rank
 
 _GRANULARITIES = ("layerwise", "entire-model")
 
@@ -250,6 +250,8 @@ class PowerSGD(Compressor):
             marked(pytensor.shared(np.zeros(0, g.dtype), "residual"), RESIDUAL) for g in matrices
         ]
         bases = [pytensor.shared(np.zeros((0, 0), g.dtype), "basis") for g in matrices]
+        if round_.group is not None:  # Other groups have other ones.
+            bases = list(map(per_rank, bases))
         first = [
             KernelOp(_dense_kernels.project, (self._rank,), [_matrix(g.dtype)] * 3)(
                 g, residual, basis

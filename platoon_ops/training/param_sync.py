@@ -87,4 +87,10 @@ class ASGD(ParamSyncRule):
                 before[...] = value
                 param.set_value(before.copy(), borrow=True)
 
+        def restart() -> None:
+            for param, before in zip(local_params, previous, strict=True):
+                before[...] = param.get_value(borrow=True)
+
+        # After a copy either way, what w had gained is in c already, or given up.
+        update.after_copy = restart  # type: ignore[attr-defined]
         return update

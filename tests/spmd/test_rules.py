@@ -141,3 +141,13 @@ def test_the_lock():
     if R == 1:
         WORKER.unlock()
     assert WORKER.agree_to_stop(R == 1) and not WORKER.agree_to_stop(False)
+
+
+def test_asgd_counts_afresh_after_a_copy():
+    params = shared(values(R, 7))
+    WORKER.init_shared_params(params, param_sync.ASGD())
+    WORKER.copy_to_local()
+    before = [param.get_value() for param in params]
+    WORKER.barrier()
+    WORKER.sync_params()
+    assert_hold(params, before)

@@ -125,3 +125,13 @@ def test_a_newer_file_and_another_model(path):
 def test_an_unmarked_variable_that_differs(path):
     with pytest.raises(PlatoonError, match="mine, unless per_rank"):
         tr.Checkpoint(path, mine=pytensor.shared(float(R))).save()
+
+
+def test_pairs_and_dicts_of_updates_and_narrowed_values(path):
+    variables = w, b, count = [pytensor.shared(value) for value in (1.0, 2.0, np.int64(3))]
+    checkpoint = tr.Checkpoint(path, layers=[(w, b)], updates={count: count + 1})
+    count.container.storage[0] = np.int32(3)  # As JAX leaves it without 64-bit types.
+    checkpoint.save()
+    for variable in variables:
+        variable.set_value(0)
+    assert checkpoint.load() and [variable.get_value() for variable in variables] == [1, 2, 3]
