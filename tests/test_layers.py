@@ -75,3 +75,11 @@ def test_shapes_that_do_not_fit():
         tr.max_pool(x, 6)
     with pytest.raises(ValueError, match="stride needs"):
         tr.max_pool(x, 2, stride=0)
+
+
+@pytest.mark.parametrize("mode", ["JAX", "NUMBA"])
+def test_read_only_inputs_under_the_compiling_linkers(mode):
+    x, value = pt.dtensor3(), np.arange(8.0).reshape(1, 2, 4)
+    value.flags.writeable = False
+    result = pytensor.function([x], tr.average_pool(x, 2), mode=mode)(value)
+    np.testing.assert_allclose(result, [[[0.5, 2.5], [4.5, 6.5]]])

@@ -234,11 +234,11 @@ def _source_digest(module: str) -> str:
 @register_funcify_and_cache_key(KernelOp)
 def _link_kernel(op: KernelOp, node: Apply, **kwargs: Any) -> _Linked:
     names = [f"x{i}" for i in range(len(node.inputs))]
-    arguments = [f"contiguous({name})" for name in names] + list(map(repr, op.settings))
+    arguments = [f"writable({name})" for name in names] + list(map(repr, op.settings))
     source = (
         f"def {op.function.name}({', '.join(names)}):\n    return kernel({', '.join(arguments)})"
     )
-    scope = {"kernel": op.function.load(), "contiguous": _frames().contiguous}
+    scope = {"kernel": op.function.load(), "writable": _frames().writable}
     key = hashlib.sha256(f"{_source_digest(op.function.module)} {source}".encode()).hexdigest()
     function = compile_numba_function_src(source, op.function.name, scope)
     return numba_njit(function, fastmath=False), key

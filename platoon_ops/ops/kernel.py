@@ -26,7 +26,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 class KernelOp(PythonOp):
-    """Calls ``function(*inputs, *settings)`` on contiguous arrays. It returns new arrays.
+    """Calls ``function(*inputs, *settings)`` on contiguous, writable arrays. It returns new arrays.
 
     The function and all that it calls must be in one module, whose text is its cache key.
     A subclass may derive its ``output_types`` from the inputs.
@@ -51,7 +51,9 @@ class KernelOp(PythonOp):
 
     def compute(self, *arrays: Any) -> tuple[np.ndarray, ...]:
         lock_cache_writes()
-        results = self.function.load()(*(np.asarray(x, order="C") for x in arrays), *self.settings)
+        results = self.function.load()(
+            *(np.require(x, requirements="CWE") for x in arrays), *self.settings
+        )
         return results if isinstance(results, tuple) else (results,)
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
