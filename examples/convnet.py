@@ -137,6 +137,7 @@ def train(args, compressor, data, test, channels):
     mean, spread = (f(sample, (0, 2, 3), keepdims=True) for f in (np.mean, np.std))
     params = make_parameters(channels, side, args.width, args.seed)
     (step, state), score = compile_step(params, compressor), pytensor.function(*scores(params))
+    step(*images(data, np.arange(0)), 0)  # Numba compiles here, which is no training time.
     batches = training.Batches(len(data), args.batch, seed=args.seed)
     rng = np.random.default_rng([args.seed, worker.global_rank])
     schedule = training.PiecewiseLinear([0, args.epochs / 5, args.epochs], [0, args.rate, 0])
