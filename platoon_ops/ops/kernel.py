@@ -52,7 +52,7 @@ class KernelOp(PythonOp):
     def compute(self, *arrays: Any) -> tuple[np.ndarray, ...]:
         lock_cache_writes()
         results = self.function.load()(
-            *(np.require(x, requirements="CWE") for x in arrays), *self.settings
+            *(np.require(np.asarray(x), None, ("C", "W")) for x in arrays), *self.settings
         )
         return results if isinstance(results, tuple) else (results,)
 
