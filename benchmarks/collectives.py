@@ -16,6 +16,7 @@ from mpi4py import MPI
 
 import platoon_ops as po
 from channel import Worker
+from timing import show_size
 
 SIZES = [8, 512, 4 << 10, 32 << 10, 256 << 10, 4 << 20, 64 << 20]
 SHORT_CHAIN, LONG_CHAIN = 5, 33
@@ -109,11 +110,6 @@ def measure(name, chains, size, rounds, args):
         add = seconds(np.add, (block, spare, block), repeats * (length - 1))
         samples.append(((many - one) / (length - 1), theirs, add))
     return np.median(samples[1:], axis=0) * 1e6
-
-
-def show_size(size):
-    unit = max(power for power in range(3) if size >= 1024**power)
-    return f"{size >> 10 * unit} {('B', 'KiB', 'MiB')[unit]}"
 
 
 def main():

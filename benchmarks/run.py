@@ -20,7 +20,7 @@ def main():
         launcher = [python, "-m", "channel.launcher", "-n", "2"]
         for name in ("collectives.py", "under_jax.py"):
             subprocess.run([*launcher, HERE / name], check=True)
-    for name in ("training.py", "lstm.py", "between_hosts.py"):
+    for name in ("training.py", "lstm.py", "between_hosts.py", "model_parallel.py"):
         subprocess.run([sys.executable, HERE / name], check=True)
 
 

@@ -11,7 +11,8 @@ import pytensor
 import pytensor.tensor as pt
 
 import platoon_ops as po
-from collectives import COMM, MPI, SIZES, seconds, show_size
+from collectives import COMM, MPI, SIZES, seconds
+from timing import show_size
 
 
 def ours(length):

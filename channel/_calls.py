@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from channel._boxes import box_shape
 from channel._engine import load_engine
 from channel._exchange import JOINING, SPLITTING
 from channel._explain import read_layout
@@ -63,6 +64,10 @@ def rows_of(arrays: Sequence[Any], sizes: Sequence[np.ndarray] | None) -> list[n
 def result_shape(site: Site, shape: Shape, sizes: np.ndarray | None) -> Shape:
     """The shape of a collective's result on this rank. ``sizes`` counts each rank's rows."""
     kind = site.exchange.kind
+    if kind == Kind.MOVE:
+        assert sizes is not None
+        box = box_shape(sizes, site.size, 1 - site.exchange.root, site.rank)
+        return (*box, *shape[len(box) :])
     core = shape[1:] if kind in SPLITTING or sizes is not None else shape
     if kind == Kind.GATHER and site.rank != site.exchange.root:
         return (0, *core)
@@ -83,7 +88,8 @@ def collective_words(
     """Describe arrays, of which only shapes and dtypes are read, at the given addresses."""
     parts, layout = [], []
     for x, src, dst, sizes in zip(arrays, sources, targets, rows, strict=True):
-        has_rows = site.exchange.kind in SPLITTING or sizes is not None
+        box_axes = int(sizes[0]) if sizes is not None and site.exchange.kind == Kind.MOVE else 0
+        has_rows = site.exchange.kind in SPLITTING or (sizes is not None and not box_axes)
         core, code = (
             x.shape[has_rows:],
             _CODES[np.dtype("float16") if site.exchange.halves else x.dtype],
@@ -91,7 +97,7 @@ def collective_words(
         parts += [
             src,
             dst,
-            math.prod(core) * x.dtype.itemsize,
+            math.prod(core[box_axes:]) * x.dtype.itemsize,
             code,
             x.shape[0] if has_rows else -1,
         ]

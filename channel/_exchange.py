@@ -87,7 +87,7 @@ class Exchange:
     order: int = 0  #: How many times it has been differentiated.
     started: bool = False  #: Non-blocking.
     halves: bool = False  #: Its uint16 arrays are the bits of float16, which Numba lacks.
-    role: str = ""  #: For an exchange that serves another: what it is for.
+    role: str = ""  #: For an exchange that serves another: what it is for. A move's builder.
     where: str = field(default="", compare=False)
 
     @classmethod
@@ -134,6 +134,8 @@ class Exchange:
     @property
     def verb(self) -> str:
         """The builder's name."""
+        if self.kind == Kind.MOVE:
+            return self.role
         if self.kind != Kind.MESSAGE:
             return ("start_" if self.started else "") + self.kind.name.lower()
         sends, receives = self.dest != NOBODY, self.source != NOBODY
@@ -142,7 +144,7 @@ class Exchange:
     @property
     def title(self) -> str:
         """How it reads in errors, schedules and counters."""
-        if self.role:
+        if self.role and self.kind != Kind.MOVE:
             return self.role
         details = [self.fold.name.lower()] if self.kind in REDUCING else []
         if self.kind in ROOTED:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from channel import _records
-from channel._exchange import SPLITTING
+from channel._boxes import box_shape, read_box
+from channel._exchange import SPLITTING, digest
 from channel._notes import Note
 from channel._records import DTYPES, WORD, Kind
 from channel._sites import Site
@@ -84,7 +85,7 @@ def account(site: Site, call: int) -> Note:
     parts = read_call(call)
     if site.exchange.title.endswith(ON_GPU):
         parts = [(part, dtype, shape[:-1]) for part, dtype, shape in parts]
-    return {
+    note = {
         "title": site.exchange.title,
         "text": str(site.exchange),
         "order": site.exchange.order,
@@ -95,6 +96,22 @@ def account(site: Site, call: int) -> Note:
         "misfit": next(filter(None, (_misfit(site, part, shape) for part, _, shape in parts)), ""),
         "schedule": [(e.title, str(e), e.order) for e in site.schedule],
         "position": site.position,
+    }
+    return note | _move_account(site, *parts[0]) if site.exchange.kind == Kind.MOVE else note
+
+
+def _move_account(site: Site, part: _records.Part, dtype: str, shape: tuple[int, ...]) -> Note:
+    table, side = words_at(part.sizes, part.n_sizes), site.exchange.root
+    wanted = box_shape(table, site.size, side, site.rank)
+    boxes = [read_box(table, site.size, side, rank) for rank in range(site.size)]
+    whole = tuple(max(stop for _, stop in spans) for spans in zip(*boxes, strict=True))
+    return {
+        "arrays": [(dtype, (*whole, *shape[len(whole) :]))],
+        "agreed": [(dtype, (*whole, *shape[len(whole) :]))],
+        "sizes": [],
+        "boxes": digest(table),
+        "misfit": f"has a block of shape {shape}, where its place in the tensor has {wanted}"
+        * (shape[: len(wanted)] != wanted),
     }
 
 
@@ -149,6 +166,8 @@ def explain_mismatch(site: Site, accounts: dict[int, Note]) -> str:
         return f"{head} {text}. {'Dtypes and shapes' if len(dtypes) > 1 else 'Shapes'} must agree."
     if text := _sides(accounts, lambda note: note["sizes"], lambda n: f"has sizes {n['sizes']}"):
         return f"{head} {text}. Sizes must agree."
+    if text := _sides(accounts, lambda note: note.get("boxes"), lambda _: "has its own blocks"):
+        return f"{head} {text}. Partitions, shapes and widths must agree."
     if text := _schedules(accounts):
         return f"{head} {text}"
     silent = [rank for rank in site.ranks if rank not in accounts]

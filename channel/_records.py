@@ -41,6 +41,7 @@ class Kind(enum.IntEnum):
     ALL_TO_ALL = 8
     MESSAGE = 9
     REPLICATE = 10
+    MOVE = 11
 
 
 class Fold(enum.IntEnum):
@@ -228,7 +229,11 @@ class Call(ctypes.Structure):
 
 @_record
 class Part(ctypes.Structure):
-    """One array of a call."""
+    """One array of a call.
+
+    A move has its table in ``sizes``, the bytes of one point in ``bytes``, and on return the
+    points that it sent in ``length``.
+    """
 
     src: int
     dst: int

@@ -20,6 +20,7 @@ from channel._environment import (
     is_child_of_rank,
     known_place,
 )
+from channel._exchange import ROOTED
 from channel._exits import abort_job
 from channel._explain import BACKWARD_ADVICE
 from channel._mpi import deadline, start_mpi
@@ -135,7 +136,7 @@ class Runtime:
             raise PlatoonError(
                 f"{exchange}: rank {self.topology.rank} is not in the group {list(site.ranks)}."
             )
-        highest = max(exchange.root, exchange.dest, exchange.source)
+        highest = max(exchange.root * (exchange.kind in ROOTED), exchange.dest, exchange.source)
         if highest >= site.size or max(site.ranks) >= self.topology.size:
             raise PlatoonError(
                 f"{exchange} was built for more ranks than this world's {self.topology.size}."

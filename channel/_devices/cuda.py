@@ -182,8 +182,9 @@ def run_cuda_collective(
     sizes: Sequence[np.ndarray] | None = None,
     phase: Phase = Phase.WHOLE,
 ) -> list[Any]:
-    """Like ``run_collective``. A start must not wait for the other ranks, so it is staged."""
-    mover = transport(site)[1] if phase == Phase.WHOLE else None
+    """Like ``run_collective``. Moves are staged, and so are starts, which must not wait."""
+    direct = phase == Phase.WHOLE and site.exchange.kind != Kind.MOVE
+    mover = transport(site)[1] if direct else None
     if mover is not None:
         return run_checked(cupy(), mover, site, arrays, sizes)
     hosts = _to_host(arrays, with_data=phase != Phase.WAIT)

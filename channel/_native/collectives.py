@@ -1,8 +1,10 @@
 """Every collective, put together from the transports within and between nodes."""
 
 from channel._native.blocks import aligned, block_bytes, gives, layout_of, part_of, splits
+from channel._native.boxes import box_length, box_of
 from channel._native.folds import combine
 from channel._native.language import address, as_team, copy, helper, load, routine, zero
+from channel._native.moves import elements_sent, move_across_nodes, move_on_node
 from channel._native.network import agree, along_tree, halve_and_double, pairwise
 from channel._native.shared import on_node
 from channel._records import (
@@ -28,12 +30,24 @@ def _mix(digest: int, word: int) -> int:
     return digest ^ ((digest >> 32) & 0xFFFFFFFF)
 
 
-@routine
-def write_header(lane: Lane, site: Site, call: Call) -> int:
-    """Hash what the ranks must agree on, and veto arrays that do not fit the group."""
-    lane.site = address(site)
-    lane.call = address(call)
-    lane.flowing = 0
+@helper
+def _move_header(site: Site, call: Call) -> tuple[int, bool]:
+    """The table stands for the lengths of the boxes' axes, which differ between ranks."""
+    part = part_of(call, 0)
+    box, check, fits = box_of(part, site.size, site.root, site.rank), site.signature, True
+    for index in range(part.n_sizes):
+        check = _mix(check, load(part.sizes + index * WORD))
+    for index in range(call.words):
+        word = load(layout_of(call) + index * WORD)
+        if 0 <= index - 2 < load(part.sizes):
+            fits &= word == box_length(box, index - 2)
+        else:
+            check = _mix(check, word)
+    return check, fits
+
+
+@helper
+def _block_header(site: Site, call: Call) -> tuple[int, bool]:
     check = site.signature
     for index in range(call.words):
         check = _mix(check, load(layout_of(call) + index * WORD))
@@ -52,6 +66,16 @@ def write_header(lane: Lane, site: Site, call: Call) -> int:
                     rows += size
         if part.length >= 0 and gives(site.kind, site.root, site.rank):
             fits &= part.length == rows
+    return check, fits
+
+
+@routine
+def write_header(lane: Lane, site: Site, call: Call) -> int:
+    """Hash what the ranks must agree on, and veto arrays that do not fit the group."""
+    lane.site = address(site)
+    lane.call = address(call)
+    lane.flowing = 0
+    check, fits = _move_header(site, call) if site.kind == Kind.MOVE else _block_header(site, call)
     lane.check = check
     lane.schedule = site.schedule if fits else -1
     return fits
@@ -113,6 +137,8 @@ def across_nodes(lane: Lane, team: Team, call: Call, kind: int, fold: int, root:
     if status or carrying or kind == Kind.BARRIER:
         return status
     lane.flowing = 1
+    if kind == Kind.MOVE:
+        return move_across_nodes(lane, team, part_of(call, 0), root)
     node = as_team(team.node)
     if kind == Kind.ALL_REDUCE:
         status = on_node(lane, node, call, Kind.REDUCE, fold, 0, 0)
@@ -137,11 +163,15 @@ def collective(lane: Lane, site: Site, call: Call) -> int:
     fold = Fold.SUM.value if site.fold == Fold.MEAN else site.fold
     if team.node:
         status = across_nodes(lane, team, call, kind, fold, root)
+    elif kind == Kind.MOVE:
+        status = move_on_node(lane, team, part_of(call, 0), root)
     elif kind == Kind.ALL_REDUCE and team.size > 2 and _total_bytes(call) >= _SLICE_BYTES:
         status = on_node(lane, team, call, Kind.REDUCE_SCATTER, fold, 0, team.size)
         status = status or on_node(lane, team, call, Kind.ALL_GATHER, fold, 0, team.size)
     else:
         status = on_node(lane, team, call, kind, fold, root, 0)
+    if status == Status.OK and kind == Kind.MOVE:
+        part_of(call, 0).length = elements_sent(team, part_of(call, 0), root)
     if status == Status.OK and (kind == Kind.REDUCE or site.fold == Fold.MEAN):
         for index in range(call.parts):
             part = part_of(call, index)

@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 import channel._native.entry  # noqa: F401 (defines the symbols called here)
+from channel._native.boxes import box_word
 from channel._native.language import (
     DIGEST,
     I64,
@@ -23,8 +24,8 @@ from channel._native.language import (
 from channel._native.results import fresh
 
 __all__ = [
-    "DIGEST", "as_site", "contiguous", "data", "enter", "fresh", "keep", "load", "run", "stack",
-    "writable", "write",
+    "DIGEST", "as_site", "box_word", "contiguous", "data", "enter", "fresh", "keep", "load", "run",
+    "stack", "writable", "write",
 ]  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from channel import _records
+from channel import _boxes, _records
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,7 +27,10 @@ I64 = ir.IntType(64)
 DIGEST = hashlib.sha256(
     b"".join(
         path.read_bytes()
-        for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(_records.__file__)]
+        for path in [
+            *sorted(Path(__file__).parent.glob("*.py")),
+            *(Path(inspect.getfile(m)) for m in (_records, _boxes)),
+        ]
     )
 ).hexdigest()[:12]
 

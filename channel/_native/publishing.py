@@ -9,7 +9,7 @@ so every so often a plain copy is timed.
 from channel._native.language import as_state, copy, fence, helper, routine, state_address, stream
 from channel._native.waiting import now
 
-_SMALL_BYTES = 2048
+SMALL_BYTES = 2048
 _UNCACHED_BYTES = 8 << 20
 _SLOW_BYTES_PER_NS = 3
 _OVERHEAD_NS = 150
@@ -51,7 +51,7 @@ def publish_large(dst: int, src: int, size: int) -> int:
 @helper
 def publish(dst: int, src: int, size: int) -> None:
     """Copy bytes that another rank is about to read."""
-    if size < _SMALL_BYTES:
+    if size < SMALL_BYTES:
         copy(dst, src, size)
     else:
         publish_large(dst, src, size)

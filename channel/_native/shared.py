@@ -34,7 +34,7 @@ _as_pair = view(Pair)
 
 
 @helper
-def _pair(lane: Lane, team: Team, rank: int) -> Pair:
+def pair_of(lane: Lane, team: Team, rank: int) -> Pair:
     return _as_pair(lane.pairs + member(team, rank) * _PAIR_BYTES)
 
 
@@ -48,12 +48,14 @@ def merge_header(lane: Lane, check: int, schedule: int) -> None:
 
 
 @helper
-def _reclaim_slots(lane: Lane, team: Team) -> int:
+def claim_slots(lane: Lane, team: Team) -> int:
     """On a change of team, wait until the last one has stopped reading."""
+    if team.size == 1 or lane.last_team == team.identity:
+        return Status.OK.value
     node = as_team(lane.neighbours)
     for rank in range(node.size):
         if rank != node.rank:
-            pair = _pair(lane, node, rank)
+            pair = pair_of(lane, node, rank)
             status = await_count(lane, member(node, rank), pair.incoming + _FINISHED, pair.count)
             if status:
                 return status
@@ -62,26 +64,29 @@ def _reclaim_slots(lane: Lane, team: Team) -> int:
 
 
 @helper
-def _meet(lane: Lane, team: Team, slot: int, stride: int, used: int) -> int:
-    """Offer each member its part of the slot, and wait for theirs."""
-    for rank in range(team.size):
-        pair = _pair(lane, team, rank)
-        data = slot + rank * stride
-        if rank == team.rank:
-            pair.data = data
-            continue
-        pair.count += 1
-        cell = _as_cell(pair.outgoing + (pair.count & 1) * LINE)
-        if used <= _INLINE_BYTES:
-            copy(address(cell) + _CELL_BYTES, data, _INLINE_BYTES)
-            data = address(cell) + _CELL_BYTES
-        cell.check = lane.check
-        cell.schedule = lane.schedule
-        cell.offset = data - address(cell)
-        release(cell, pair.count)
+def next_slot(lane: Lane) -> int:
+    return lane.slots + (lane.turn & 1) * SLOT_BYTES
+
+
+@helper
+def offer(lane: Lane, team: Team, rank: int, data: int, used: int) -> None:
+    pair = pair_of(lane, team, rank)
+    pair.count += 1
+    cell = _as_cell(pair.outgoing + (pair.count & 1) * LINE)
+    if used <= _INLINE_BYTES:
+        copy(address(cell) + _CELL_BYTES, data, _INLINE_BYTES)
+        data = address(cell) + _CELL_BYTES
+    cell.check = lane.check
+    cell.schedule = lane.schedule
+    cell.offset = data - address(cell)
+    release(cell, pair.count)
+
+
+@helper
+def await_offers(lane: Lane, team: Team) -> int:
     for rank in range(team.size):
         if rank != team.rank:
-            pair = _pair(lane, team, rank)
+            pair = pair_of(lane, team, rank)
             cell = _as_cell(pair.incoming + (pair.count & 1) * LINE)
             status = await_count(lane, member(team, rank), address(cell), pair.count)
             if status:
@@ -89,6 +94,27 @@ def _meet(lane: Lane, team: Team, slot: int, stride: int, used: int) -> int:
             merge_header(lane, cell.check, cell.schedule)
             pair.data = address(cell) + cell.offset
     return Status.OK.value
+
+
+@helper
+def leave(lane: Lane, team: Team) -> int:
+    """Tell the others that their slots have been read."""
+    for rank in range(team.size):
+        if rank != team.rank:
+            pair = pair_of(lane, team, rank)
+            release(pair.outgoing + _FINISHED, pair.count)
+    return Status.MISMATCH.value if lane.schedule < 0 else Status.OK.value
+
+
+@helper
+def _meet(lane: Lane, team: Team, slot: int, stride: int, used: int) -> int:
+    """Offer each member its part of the slot, and wait for theirs."""
+    for rank in range(team.size):
+        if rank == team.rank:
+            pair_of(lane, team, rank).data = slot + rank * stride
+        else:
+            offer(lane, team, rank, slot + rank * stride, used)
+    return await_offers(lane, team)
 
 
 @helper
@@ -145,7 +171,7 @@ def _unpack(
         for rank in range(team.size):
             block = _block(part, rank, slices)
             if rank != me or not slices:
-                src = own if rank == me else _pair(lane, team, rank).data + used
+                src = own if rank == me else pair_of(lane, team, rank).data + used
                 deliver(dst, src, max(0, min(size, block - at)), 0 if slices else block * team.size)
             dst += block
         return
@@ -155,15 +181,15 @@ def _unpack(
     if slices:
         dst += start
     if kind == Kind.BROADCAST or kind == Kind.SCATTER or team.size == 1:
-        src = own if me == root or team.size == 1 else _pair(lane, team, root).data + used
+        src = own if me == root or team.size == 1 else pair_of(lane, team, root).data + used
         if src != dst:
             deliver(dst, src, size, _block(part, me, slices))
         return
     # In rank order, so that all get the same bits. The first fold may overwrite this
     # rank's input, which from the third rank on is therefore read from the slot.
-    total = own if me == 0 else _pair(lane, team, 0).data + used
+    total = own if me == 0 else pair_of(lane, team, 0).data + used
     for rank in range(1, team.size):
-        term = own if rank == me == 1 else _pair(lane, team, rank).data + used
+        term = own if rank == me == 1 else pair_of(lane, team, rank).data + used
         combine(part.dtype, fold, dst, total, term, size)
         total = dst
 
@@ -173,10 +199,9 @@ def on_node(
     lane: Lane, team: Team, call: Call, kind: int, fold: int, root: int, slices: int
 ) -> int:
     """Run a collective among ranks of one node. No result is written unless all agree."""
-    if team.size > 1 and lane.last_team != team.identity:
-        status = _reclaim_slots(lane, team)
-        if status:
-            return status
+    status = claim_slots(lane, team)
+    if status:
+        return status
     parts = 0 if kind == Kind.BARRIER or lane.schedule < 0 else call.parts
     stride = (SLOT_BYTES // team.size) & -64 if splits(kind) else 0
     capacity = stride or SLOT_BYTES
@@ -187,7 +212,7 @@ def on_node(
     first = 0
     first_at = 0
     while True:
-        slot = lane.slots + (lane.turn & 1) * SLOT_BYTES
+        slot = next_slot(lane)
         index = first
         at = first_at
         for unpacking in range(2):
@@ -222,8 +247,4 @@ def on_node(
         first_at = at
         if first >= parts:
             break
-    for rank in range(team.size):
-        if rank != team.rank:
-            pair = _pair(lane, team, rank)
-            release(pair.outgoing + _FINISHED, pair.count)
-    return Status.MISMATCH.value if lane.schedule < 0 else Status.OK.value
+    return leave(lane, team)

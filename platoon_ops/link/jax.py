@@ -10,10 +10,12 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.link.jax.linker import JAXLinker
 
+from channel import PlatoonError
 from channel._calls import even_sizes
 from channel._devices import xla
 from channel._records import Kind
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.geometry import Geometry
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Consume, EvenSizes, Fit, Place
 from platoon_ops.ops.messages import MessageOp
@@ -30,6 +32,15 @@ def _route_type(route: Any) -> Any:
 def _halves(route: Any) -> Any:
     low = route.astype(np.int32)
     return jnp.stack([low, low >> 31], axis=1).reshape(-1)
+
+
+def _while_tracing(x: Any, user: object) -> np.ndarray:
+    if isinstance(x, jax.core.Tracer):
+        raise PlatoonError(
+            f"{user} needs a dynamic shape, and JAX has none. Give the inputs static shapes, as in "
+            "pt.tensor(shape=(64, 64)), or use the Numba linker."
+        )
+    return np.array(x, np.int64)
 
 
 @jax_funcify.register(ExchangeOp)
@@ -54,7 +65,7 @@ def _link_exchange(op: ExchangeOp, node: Apply, **kwargs: Any) -> Callable[..., 
         elif given:
             pairs = zip(constants, given, strict=True)
             options["sizes"] = [
-                np.array(x if known is None else known, np.int64) for known, x in pairs
+                _while_tracing(x if known is None else known, op.exchange) for known, x in pairs
             ]
         token, results, route = xla.exchange(
             site, phase, inputs[-2], [] if op.kind == Kind.BARRIER else arrays,
@@ -119,6 +130,15 @@ def _link_kernel(op: KernelOp, node: Apply, **kwargs: Any) -> Callable[..., Any]
         return results if len(results) > 1 else results[0]
 
     return kernel
+
+
+@jax_funcify.register(Geometry)
+def _link_geometry(op: Geometry, **kwargs: Any) -> Callable[..., Any]:
+    def geometry(*inputs: Any) -> Any:
+        results = op.compute(*(_while_tracing(x, "A distributed tensor") for x in inputs))
+        return results if len(results) > 1 else results[0]
+
+    return geometry
 
 
 def _wrap_linker() -> None:

@@ -32,6 +32,7 @@ from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Consume, EvenSizes, Fit, Place
 from platoon_ops.ops.messages import MessageOp
+from platoon_ops.ops.moves import Move
 from platoon_ops.schedule.tokens import Begin
 
 _CALL_BYTES = ctypes.sizeof(_records.Call)
@@ -73,10 +74,17 @@ class _Frame:
         return _CALL_BYTES + self.count * _PART_BYTES + self.words * WORD
 
     def add(
-        self, index: int, dtype: str, src: str, dst: str, dims: list[str], rows: str = "-1, 0, 0"
+        self,
+        index: int,
+        dtype: str,
+        src: str,
+        dst: str,
+        dims: list[str],
+        rows: str = "-1, 0, 0",
+        box_axes: int = 0,
     ) -> None:
         code = DTYPES.index(dtype)
-        size = " * ".join([*dims, str(np.dtype(dtype).itemsize)])
+        size = " * ".join([*dims[box_axes:], str(np.dtype(dtype).itemsize)])
         part = _CALL_BYTES + index * _PART_BYTES
         self.lines.append(f"write(frame + {part}, ({src}, {dst}, {size}, {code}, {rows}))")
         self.lines.append(f"write(frame + {self.layout_at()}, {_tuple([code, len(dims), *dims])})")
@@ -136,6 +144,21 @@ def _collective(op: ExchangeOp, node: Apply, phase: Phase) -> tuple[list[str], i
     return lines, frame.layout_at()
 
 
+def _move(op: Move, node: Apply) -> tuple[list[str], int]:
+    x, frame = node.inputs[0], _Frame(1)
+    dims = _dims("x0", x.ndim)
+    edges = range(1, 1 + 2 * op.ndim, 2)
+    lengths = [f"table[box + {at + 1}] - table[box + {at}]" for at in edges]
+    frame.add(0, x.dtype, "data(s0)", "data(y0)", dims, "-1, data(table), len(table)", op.ndim)
+    return [
+        "s0, table = contiguous(x0), contiguous(detail0)",
+        f"box = box_word({op.ndim}, record.size, 1 - record.root, record.rank)",
+        f"y0 = {_fresh(lengths + dims[op.ndim :], x.dtype)}",
+        *frame.run(Phase.WHOLE),
+        "keep(s0), keep(table)",
+    ], frame.layout_at()
+
+
 def _message(op: MessageOp, node: Apply) -> tuple[list[str], int]:
     arrays, details = op.split_inputs(node.inputs)
     ends = f"{op.exchange.dest}, {op.exchange.source}, 0, 0"
@@ -181,6 +204,8 @@ def _link_exchange(op: ExchangeOp, node: Apply, **kwargs: Any) -> _Linked:
     if isinstance(op, MessageOp):
         lines, size = _message(op, node)
         results.append("route")
+    elif isinstance(op, Move):
+        lines, size = _move(op, node)
     else:
         lines, size = _collective(op, node, op.step.phase)
     names = [f"x{i}" for i in range(op.count)] + [f"detail{i}" for i in range(len(details))]

@@ -11,6 +11,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter
 from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.local import EvenSizes, Place
 from platoon_ops.ops.messages import MessageOp
+from platoon_ops.ops.moves import Move
 from platoon_ops.ops.python_op import PythonOp
 from platoon_ops.schedule.graphs import nodes_within
 from platoon_ops.schedule.tokens import ScheduleError
@@ -19,6 +20,8 @@ from platoon_ops.schedule.tokens import ScheduleError
 def _needs_dynamic_shape(op: ExchangeOp, inputs: list) -> bool:
     if isinstance(op, MessageOp):
         return op.dynamic
+    if isinstance(op, Move):  # Its table is worked out while JAX traces.
+        return False
     known = [
         isinstance(x, Constant) or (x.owner is not None and isinstance(x.owner.op, EvenSizes))
         for x in op.split_inputs(inputs)[1]
@@ -38,7 +41,8 @@ class PrepareForJAX(GraphRewriter):
             if isinstance(node.op, ExchangeOp) and _needs_dynamic_shape(node.op, node.inputs):
                 raise ScheduleError(
                     f"{node.op.exchange} needs a dynamic shape, and JAX has none. Pass constant "
-                    "sizes= beside axis=, leave out dynamic_shape, or use the Numba linker."
+                    "sizes= beside axis=, or shape= to from_block; leave out dynamic_shape; or use "
+                    "the Numba linker."
                 )
 
 

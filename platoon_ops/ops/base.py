@@ -335,14 +335,14 @@ def _unbatched(detail: Variable) -> Variable:
 
 @_vectorize_node.register(ExchangeOp)
 def _vectorize_exchange(op: ExchangeOp, node: Apply, *inputs: Variable) -> list[Variable]:
-    """One exchange for the whole batch. Where the first axis counts ranks, the batch goes last."""
+    """One exchange for the whole batch. Where the first axes have a meaning, it goes last."""
     assert op.stamp is not None
     if list(inputs) == list(node.inputs):
         return list(node.outputs)
     arrays, details = op.split_inputs(inputs)
     details = [_unbatched(detail) if detail.ndim > 1 else detail for detail in details]
     batches = [new.ndim - old.ndim for new, old in zip(arrays, node.inputs, strict=False)]
-    if op.kind not in (*SPLITTING, *JOINING):
+    if op.kind not in (*SPLITTING, *JOINING, Kind.MOVE):
         batches = [0] * op.count
     arrays = [pt.moveaxis(x, range(n), range(-n, 0)) for x, n in zip(arrays, batches, strict=True)]
     moment = tick()

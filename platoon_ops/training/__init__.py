@@ -1,5 +1,7 @@
 """Training on several ranks: averaging and compressing gradients, batches, checkpoints."""
 
+from platoon_ops._marks import per_rank, split
+from platoon_ops.ops.windows import average_pool, conv, max_pool
 from platoon_ops.training._averaging import Accumulator, average_gradients
 from platoon_ops.training._checkpoint import Checkpoint
 from platoon_ops.training._compressors import (
@@ -20,8 +22,6 @@ from platoon_ops.training._data import (
     broadcast_parameters,
     in_step,
 )
-from platoon_ops.training._layers import average_pool, conv, max_pool
-from platoon_ops.training._marks import per_rank, split
 
 __all__ = [
     "QSGD", "Accumulator", "AdaptiveThreshold", "Batches", "Checkpoint", "Compressor", "Float16",

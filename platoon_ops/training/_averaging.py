@@ -14,10 +14,10 @@ from channel._devices.names import DEVICE_VARIABLE
 from channel._environment import spans_hosts
 from channel._group import Group
 from platoon_ops import all_reduce, start_all_reduce, wait
+from platoon_ops._marks import RESIDUAL, marked
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.training import _dense_kernels
 from platoon_ops.training._compressors import Compressor, Round
-from platoon_ops.training._marks import RESIDUAL, marked
 
 Updates = list[tuple[Any, Variable]]
 

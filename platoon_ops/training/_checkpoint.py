@@ -11,8 +11,8 @@ import numpy as np
 
 from channel import PlatoonError, Worker
 from channel._exchange import digest
+from platoon_ops._marks import PER_RANK, REPLICATED, RESIDUAL, SPLIT, Block, block_of, mark_of
 from platoon_ops.training import _archive
-from platoon_ops.training._marks import PER_RANK, REPLICATED, RESIDUAL, SPLIT, mark_of
 
 
 def _is_update(item: Any) -> bool:
@@ -30,6 +30,8 @@ def _flatten(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(item, list | tuple):
         for index, part in enumerate(item):
             yield from _flatten(f"{name}.{index}", part[0] if _is_update(part) else part)
+    elif block_of(getattr(item, "local", None)):
+        yield name, item.local
     elif isinstance(item, np.random.Generator) or hasattr(item, "set_value"):
         yield name, item
     else:
@@ -51,6 +53,14 @@ def _entry(item: Any) -> dict[str, Any]:
     return {"mark": mark, "axis": axis, "generator": generator}
 
 
+def _gather_whole(block: Block, value: np.ndarray) -> np.ndarray:
+    boxes, flat = block.gather_slices(), Worker().gather(value.ravel(), axis=0)
+    whole = np.zeros(block.whole if boxes else 0, value.dtype)
+    for part in (whole[box] for box in boxes):
+        part[...], flat = flat[: part.size].reshape(part.shape), flat[part.size :]
+    return whole
+
+
 def _assign(item: Any, value: Any) -> None:
     if isinstance(item, np.random.Generator):
         item.bit_generator.state = value.bit_generator.state
@@ -69,7 +79,8 @@ class Checkpoint:
     **state
         By name: shared variables, :class:`Batches` and NumPy generators, alone or in lists and
         dicts. A list of updates stands for its variables. They are replicated unless marked by
-        :func:`per_rank` or :func:`split`; generators are per-rank.
+        :func:`per_rank` or :func:`split`; generators are per-rank. A distributed tensor's shared
+        block is saved as the whole tensor, so it loads on any grid.
     """
 
     def __init__(self, path: str | os.PathLike[str], **state: Any) -> None:
@@ -101,9 +112,12 @@ class Checkpoint:
             if entries[name]["generator"]:
                 value = _archive.json_array(value.bit_generator.state)
             value = np.asarray(value)
+            if block := block_of(item):
+                members[f"{name}@0"] = _gather_whole(block, value)
+                continue
             if entries[name]["mark"] == REPLICATED:
                 worker.assert_replicated(
-                    value, name=f"{name[:99]}, unless per_rank or split marks it"
+                    value, name=f"{name[:99]}, unless per_rank, split or shared_like marks it"
                 )
                 members[f"{name}@0"] = value
                 continue
@@ -168,7 +182,10 @@ class Checkpoint:
                 continue
             else:
                 value = parts[rank % count]
-            if entry["generator"]:
+            if block := block_of(item):
+                _check_fit(name, value, np.broadcast_to(current.dtype.type(), block.whole), SPLIT)
+                value = value[block.slices].copy()
+            elif entry["generator"]:
                 state, value = json.loads(value.tobytes()), copy.deepcopy(current)
                 value.bit_generator.state = state
             else:

@@ -16,10 +16,10 @@ from channel._group import Group
 from channel._records import Kind
 from channel._sites import place
 from platoon_ops import AllReduce, all_gather, all_reduce
+from platoon_ops._marks import RESIDUAL, marked, per_rank
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import Place
 from platoon_ops.training import _dense_kernels, _packets
-from platoon_ops.training._marks import RESIDUAL, marked, per_rank
 
 _GRANULARITIES = ("layerwise", "entire-model")
 

@@ -1,11 +1,32 @@
 """Marks that tell a checkpoint how a variable lies on the ranks. Unmarked ones are replicated."""
 
 import operator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from channel import Worker
 
 V = TypeVar("V")
 
 REPLICATED, PER_RANK, RESIDUAL, SPLIT = "replicated", "per-rank", "residual", "split"
+
+
+class Block(NamedTuple):
+    """A rank's part of one array."""
+
+    whole: tuple[int, ...]
+    slices: tuple[slice, ...]
+
+    def gather_slices(self) -> list[tuple[slice, ...]]:
+        """On rank 0, every rank's slices."""
+        edges = np.array([(part.start, part.stop) for part in self.slices], np.int64)
+        return [tuple(slice(*pair) for pair in box) for box in Worker().gather(edges).tolist()]
+
+
+def block_of(variable: Any) -> Block | None:
+    """Set for a block of a distributed tensor, which a checkpoint holds whole, as replicated."""
+    return getattr(getattr(variable, "tag", None), "platoon_block", None)
 
 
 def marked(variable: V, mark: str, axis: int = 0) -> V:

@@ -9,16 +9,17 @@ from pytensor.gradient import disconnected_grad, disconnected_type
 from pytensor.graph.basic import Apply, Variable
 
 from channel._exchange import integer
+from platoon_ops.ops import window_kernels as kernels
 from platoon_ops.ops.kernel import KernelOp
 from platoon_ops.ops.local import connected
-from platoon_ops.training import _windows
 
 Ints = tuple[int, ...]
 
 
 def _lengths(shape: Sequence[Any], window: Sequence[Any], geometry: Sequence[Ints]) -> list[Any]:
+    """An empty axis stays empty: a rank's block may have one."""
     return [
-        None if n is None or k is None else (n + 2 * p - d * (k - 1) - 1) // s + 1
+        None if n is None or k is None else n + p and (n + 2 * p - d * (k - 1) - 1) // s + 1
         for n, k, s, p, d in zip(shape[2:], window, *geometry, strict=True)
     ]
 
@@ -29,10 +30,10 @@ class Convolve(KernelOp):
     For x or w, the inputs are all three, and the one that is sought gives only its shape.
     """
 
-    FUNCTIONS = (_windows.convolve_to_input, _windows.convolve_to_weights, _windows.convolve)
+    FUNCTIONS = (kernels.convolve_to_input, kernels.convolve_to_weights, kernels.convolve)
 
-    def __init__(self, sought: int, geometry: tuple[Ints, ...]) -> None:
-        super().__init__(self.FUNCTIONS[sought], geometry)
+    def __init__(self, sought: int, geometry: tuple[Ints, ...], groups: int) -> None:
+        super().__init__(self.FUNCTIONS[sought], (geometry, groups))
         self.sought = sought
 
     def output_types(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -41,7 +42,7 @@ class Convolve(KernelOp):
         return [pt.TensorType(inputs[0].dtype, self._result(*(v.type.shape for v in inputs)))]
 
     def _result(self, x: Sequence[Any], w: Sequence[Any]) -> tuple[Any, ...]:
-        return (x[0], w[0], *_lengths(x, w[2:], self.settings))
+        return (x[0], w[0], *_lengths(x, w[2:], self.settings[0]))
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[index != self.sought] for index in range(len(node.inputs))]
@@ -53,7 +54,7 @@ class Convolve(KernelOp):
         return [
             disconnected_type()
             if index == self.sought
-            else Convolve(index, self.settings)(*three[: 3 - index // 2])
+            else Convolve(index, *self.settings)(*three[: 3 - index // 2])
             for index in range(len(inputs))
         ]
 
@@ -82,9 +83,9 @@ class Pick(KernelOp):
     ) -> list[Variable]:
         x, places, *like = inputs
         back = (
-            Pick(_windows.take)(*cotangents, places)
+            Pick(kernels.take)(*cotangents, places)
             if like
-            else Pick(_windows.put)(*cotangents, places, x)
+            else Pick(kernels.put)(*cotangents, places, x)
         )
         return [back, *(disconnected_type() for _ in inputs[1:])]
 
@@ -99,11 +100,7 @@ class Pick(KernelOp):
 class FindMaxima(KernelOp):
     def output_types(self, inputs: Sequence[Any]) -> Sequence[Any]:
         shape = inputs[0].type.shape
-        return [
-            pt.TensorType(
-                "int32", (*shape[:2], *_lengths(shape, self.settings[0], self.settings[1:]))
-            )
-        ]
+        return [pt.TensorType("int32", (*shape[:2], *_lengths(shape, *self.settings)))]
 
     def pushforward(
         self, inputs: Any, outputs: Sequence[Variable], tangents: Any
@@ -111,7 +108,7 @@ class FindMaxima(KernelOp):
         return [pt.zeros_like(outputs[0])]
 
 
-def _per_axis(value: Any, x: Variable, role: str, least: int) -> Ints:
+def per_axis(value: Any, x: Any, role: str, least: int) -> Ints:
     values = tuple(
         integer(v, role) for v in (value if np.iterable(value) else [value] * (x.ndim - 2))
     )
@@ -120,7 +117,7 @@ def _per_axis(value: Any, x: Variable, role: str, least: int) -> Ints:
     return values
 
 
-def _images(x: Any) -> Variable:
+def images(x: Any) -> Variable:
     x = pt.as_tensor_variable(x)
     if x.ndim < 3 or x.dtype not in ("float32", "float64"):
         raise TypeError(
@@ -129,37 +126,54 @@ def _images(x: Any) -> Variable:
     return x
 
 
-def _geometry(x: Variable, stride: Any, padding: Any, dilation: Any) -> tuple[Ints, ...]:
+def window_geometry(x: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Ints, ...]:
     return (
-        _per_axis(stride, x, "stride", 1),
-        _per_axis(padding, x, "padding", 0),
-        _per_axis(dilation, x, "dilation", 1),
+        per_axis(stride, x, "stride", 1),
+        per_axis(padding, x, "padding", 0),
+        per_axis(dilation, x, "dilation", 1),
     )
 
 
+def check_filters(x: Sequence[int | None], w: Sequence[int | None], groups: int) -> None:
+    if (
+        len(w) != len(x)
+        or integer(groups, "groups") < 1
+        or (w[0] or 0) % groups
+        or (x[1] and w[1] is not None and x[1] != w[1] * groups)
+    ):
+        raise ValueError(f"Filters of {w} in {groups} group(s) do not fit an input of {x}.")
+
+
 def _check_fit(x: Variable, window: Sequence[Any], geometry: Sequence[Ints]) -> None:
-    if any(n is not None and n < 1 for n in _lengths(x.type.shape, window, geometry)):
+    pairs = zip(x.type.shape[2:], _lengths(x.type.shape, window, geometry), strict=True)
+    if any(before and after is not None and after < 1 for before, after in pairs):
         raise ValueError(
             f"The window {tuple(window)} is larger than the padded input {x.type.shape[2:]}."
         )
 
 
-def conv(x: Any, w: Any, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Variable:
+def conv(
+    x: Any, w: Any, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Variable:
     """Cross-correlate, as neural networks do, in any number of dimensions.
 
     Parameters
     ----------
     x : tensor of (batch, channels, space…)
-    w : tensor of (filters, channels, window…)
+    w : tensor of (filters, channels / groups, window…)
     stride, padding, dilation : int, or one for each axis of space
         The padding is zeros, on both sides.
+    groups : int
+        Channels and filters fall into this many groups, which do not mix.
     """
-    x, w = _images(x), pt.as_tensor_variable(w)
-    if w.ndim != x.ndim or len({x.type.shape[1], w.type.shape[1]} - {None}) > 1:
-        raise ValueError(f"Filters of {w.type.shape} do not fit an input of {x.type.shape}.")
-    geometry, dtype = _geometry(x, stride, padding, dilation), np.result_type(x.dtype, w.dtype).name
+    x, w = images(x), pt.as_tensor_variable(w)
+    check_filters(x.type.shape, w.type.shape, groups)
+    geometry, dtype = (
+        window_geometry(x, stride, padding, dilation),
+        np.result_type(x.dtype, w.dtype).name,
+    )
     _check_fit(x, w.type.shape[2:], geometry)
-    return Convolve(2, geometry)(x.astype(dtype), w.astype(dtype))
+    return Convolve(2, geometry, int(groups))(x.astype(dtype), w.astype(dtype))
 
 
 def max_pool(
@@ -169,18 +183,18 @@ def max_pool(
 
     The stride is the window by default, and the padding never wins.
     """
-    x = _images(x)
-    window = _per_axis(window, x, "window", 1)
-    geometry = _geometry(x, window if stride is None else stride, padding, dilation)
+    x = images(x)
+    window = per_axis(window, x, "window", 1)
+    geometry = window_geometry(x, window if stride is None else stride, padding, dilation)
     _check_fit(x, window, geometry)
-    places = FindMaxima(_windows.find_maxima, (window, *geometry))(disconnected_grad(x))
-    return Pick(_windows.take)(x, places)
+    places = FindMaxima(kernels.find_maxima, (window, geometry))(disconnected_grad(x))
+    return Pick(kernels.take)(x, places)
 
 
 def average_pool(x: Any, window: Any, *, stride: Any = None, padding: Any = 0) -> Variable:
     """Each window's mean, in which the padding counts as zeros. See :func:`max_pool`."""
-    x = _images(x)
-    window = _per_axis(window, x, "window", 1)
+    x = images(x)
+    window = per_axis(window, x, "window", 1)
     mean = np.full((1, 1, *window), 1 / np.prod(window), x.dtype)
     planes = pt.join_dims(x, 0, 2)[:, None]
     pooled = conv(planes, mean, stride=window if stride is None else stride, padding=padding)

@@ -1,6 +1,6 @@
 """The native code of convolution and pooling, for any number of dimensions.
 
-A convolution is a matrix product with the unfolded windows. They are unfolded a sample at
+A convolution is a matrix product with the unfolded windows. They are unfolded a piece at
 a time, so that they stay in the cache. A table says which stretch of the input each
 stretch of the unfolded matrix is, so only the table knows about dimensions.
 """
@@ -13,38 +13,47 @@ from platoon_ops.ops.kernel import kernel
 Array = np.ndarray
 Ints = tuple[int, ...]
 
-_OUTPUT, _INPUT, _WEIGHTS = range(3)
+_OUTPUT, _INPUT, _WEIGHTS = np.arange(3)  # Python's integers would be compiled for one by one.
+_UNFOLDED_BYTES, _FEWEST_POINTS = 1 << 19, 256
 _UNSIGNED = np.uint64  # Indices that cannot be negative let the loops be vectorised.
 
 
 @kernel
-def _result_shape(
-    shape: Ints, channels: int, window: Ints, stride: Ints, padding: Ints, dilation: Ints
-) -> Ints:
-    result = tuple_setitem(shape, 1, channels)
+def _result_shape(shape: Ints, channels: int, window: Ints, geometry: tuple[Ints, ...]) -> Ints:
+    (stride, padding, dilation), result = geometry, tuple_setitem(shape, 1, channels)
     for axis in range(len(window)):
         reach = dilation[axis] * (window[axis] - 1) + 1
         length = (shape[axis + 2] + 2 * padding[axis] - reach) // stride[axis] + 1
-        if length < 1:
+        if not shape[axis + 2] + padding[axis]:
+            length = 0
+        elif length < 1:
             raise ValueError("The window is larger than the padded input.")
         result = tuple_setitem(result, axis + 2, length)
     return result
 
 
 @kernel
+def _product(lengths: Ints) -> int:
+    total = 1
+    for length in lengths:
+        total *= length
+    return total
+
+
+@kernel
 def _stretches(
-    inputs: Ints, outputs: Ints, window: Ints, stride: Ints, padding: Ints, dilation: Ints
-) -> tuple[Array, int, int]:
-    """Rows of (tap, first output, first input, length); and the numbers of taps and outputs."""
-    last, taps, points = len(window) - 1, 1, 1
-    for axis in range(len(window)):
-        taps, points = taps * window[axis], points * outputs[axis]
-    table, count = np.empty((taps * points // outputs[last], 4), np.int64), 0
+    inputs: Ints, outputs: Ints, window: Ints, geometry: tuple[Ints, ...], first: int, count: int
+) -> Array:
+    """Rows of (tap, first output, first input, length), for ``count`` outputs from ``first`` on."""
+    (stride, padding, dilation), last, taps = geometry, len(window) - 1, _product(window)
+    lines = range(first // outputs[last], (first + count - 1) // outputs[last] + 1)
+    table, rows = np.empty((taps * len(lines), 4), np.int64), 0
     for tap in range(taps):
         shift = tap % window[last] * dilation[last] - padding[last]
-        low = max(0, -(shift // stride[last]))
-        high = min(outputs[last], (inputs[last] - 1 - shift) // stride[last] + 1)
-        for line in range(points // outputs[last]):
+        for line in lines:
+            begin = line * outputs[last] - first
+            low = max(0, -(shift // stride[last]), -begin)
+            high = min(outputs[last], (inputs[last] - 1 - shift) // stride[last] + 1, count - begin)
             source, step, inside = low * stride[last] + shift, inputs[last], low < high
             tap_rest, line_rest = tap // window[last], line
             for axis in range(last - 1, -1, -1):
@@ -54,24 +63,39 @@ def _stretches(
                 source, step = source + at * step, step * inputs[axis]
                 tap_rest, line_rest = tap_rest // window[axis], line_rest // outputs[axis]
             if inside:
-                table[count, 0], table[count, 1] = tap, line * outputs[last] + low
-                table[count, 2], table[count, 3] = source, high - low
-                count += 1
-    return table[:count], taps, points
+                table[rows, 0], table[rows, 1] = tap, begin + low
+                table[rows, 2], table[rows, 3] = source, high - low
+                rows += 1
+    return table[:rows]
+
+
+@kernel
+def _copy(to: Array, at: int, data: Array, start: int, count: int) -> None:
+    for row in range(len(to)):
+        for k in range(_UNSIGNED(count)):
+            to[row, _UNSIGNED(at) + k] = data[row, _UNSIGNED(start) + k]
 
 
 @kernel
 def _multiply(
-    target: int, x: Array, w: Array, y: Array, table: Array, taps: int, stride: int
+    target: int, x: Array, w: Array, y: Array, table: Array, stride: int, first: int, points: int
 ) -> None:
-    """Compute one of x (batch, channels, inputs), w (filters, channels · taps) and y."""
-    channels, points = x.shape[1], y.shape[2]
+    """Work on one of x (samples, channels, inputs), w (groups, filters, channels · taps) and y.
+
+    Each group of a sample counts as a sample. Only ``points`` outputs from ``first`` on take part.
+    """
+    channels, taps, whole = x.shape[1], w.shape[2] // x.shape[1], points == y.shape[2]
     columns = np.zeros((channels * taps, points), x.dtype)
-    flat, product = columns.reshape(-1), np.empty_like(w)
+    flat, product = columns.reshape(-1), np.empty_like(w[0])
+    piece = np.empty((y.shape[1], points), x.dtype)
     for sample in range(len(x)):
-        image = x[sample].reshape(-1)
+        image, filters = x[sample].reshape(-1), w[sample % len(w)]
+        if whole:
+            piece = y[sample]
+        elif target != _OUTPUT:
+            _copy(piece, 0, y[sample], first, points)
         if target == _INPUT:
-            np.dot(w.T, y[sample], columns)
+            np.dot(filters.T, piece, columns)
         for channel in range(channels):
             for row in range(len(table)):
                 to = _UNSIGNED((channel * taps + table[row, 0]) * points + table[row, 1])
@@ -90,60 +114,68 @@ def _multiply(
                     for k in range(length):
                         flat[to + k] = image[at + k * _UNSIGNED(stride)]
         if target == _OUTPUT:
-            np.dot(w, columns, y[sample])
+            np.dot(filters, columns, piece)
+            if not whole:
+                _copy(y[sample], first, piece, 0, points)
         elif target == _WEIGHTS:
-            np.dot(y[sample], columns.T, product)
-            for row in range(len(w)):
-                for k in range(w.shape[1]):
-                    w[row, k] += product[row, k]
+            np.dot(piece, columns.T, product)
+            for row in range(len(filters)):
+                for k in range(filters.shape[1]):
+                    filters[row, k] += product[row, k]
 
 
 @kernel
 def _convolve(
-    target: int, x: Array, w: Array, y: Array, stride: Ints, padding: Ints, dilation: Ints
+    target: int, x: Array, w: Array, y: Array, geometry: tuple[Ints, ...], groups: int
 ) -> None:
-    if x.shape[1] != w.shape[1]:
-        raise ValueError("The input and the filters differ in their number of channels.")
+    if len(w) and (x.shape[1] != w.shape[1] * groups or len(w) % groups):
+        raise ValueError("The input, the filters and the groups do not fit in their channels.")
     if x.size and w.size:
-        table, taps, points = _stretches(
-            x.shape[2:], y.shape[2:], w.shape[2:], stride, padding, dilation
-        )
-        x3, w2 = x.reshape(len(x), x.shape[1], -1), w.reshape(len(w), -1)
-        _multiply(target, x3, w2, y.reshape(len(y), len(w), points), table, taps, stride[-1])
+        points, samples = _product(y.shape[2:]), len(x) * groups
+        x3, y3 = x.reshape(samples, w.shape[1], -1), y.reshape(samples, -1, points)
+        w3 = w.reshape(groups, len(w) // groups, -1)
+        step = max(_FEWEST_POINTS, _UNFOLDED_BYTES // (w3.shape[2] * x.itemsize))
+        for first in range(0, points, step):
+            count = min(step, points - first)
+            table = _stretches(x.shape[2:], y.shape[2:], w.shape[2:], geometry, first, count)
+            _multiply(target, x3, w3, y3, table, geometry[0][-1], first, count)
     elif target == _OUTPUT:
         y.reshape(y.size)[:] = 0
 
 
 @kernel
-def convolve(x: Array, w: Array, stride: Ints, padding: Ints, dilation: Ints) -> Array:
-    y = np.empty(_result_shape(x.shape, len(w), w.shape[2:], stride, padding, dilation), x.dtype)
-    _convolve(_OUTPUT, x, w, y, stride, padding, dilation)
+def convolve(x: Array, w: Array, geometry: tuple[Ints, ...], groups: int) -> Array:
+    y = np.empty(_result_shape(x.shape, len(w), w.shape[2:], geometry), x.dtype)
+    _convolve(_OUTPUT, x, w, y, geometry, groups)
     return y
 
 
 @kernel
 def convolve_to_input(
-    like: Array, w: Array, y: Array, stride: Ints, padding: Ints, dilation: Ints
+    like: Array, w: Array, y: Array, geometry: tuple[Ints, ...], groups: int
 ) -> Array:
     x = np.zeros(like.shape, like.dtype)
-    _convolve(_INPUT, x, w, y, stride, padding, dilation)
+    _convolve(_INPUT, x, w, y, geometry, groups)
     return x
 
 
 @kernel
 def convolve_to_weights(
-    x: Array, like: Array, y: Array, stride: Ints, padding: Ints, dilation: Ints
+    x: Array, like: Array, y: Array, geometry: tuple[Ints, ...], groups: int
 ) -> Array:
     w = np.zeros(like.shape, like.dtype)
-    _convolve(_WEIGHTS, x, w, y, stride, padding, dilation)
+    _convolve(_WEIGHTS, x, w, y, geometry, groups)
     return w
 
 
 @kernel
-def find_maxima(x: Array, window: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Array:
+def find_maxima(x: Array, window: Ints, geometry: tuple[Ints, ...]) -> Array:
     """Where in its channel each window's first maximum lies. A NaN counts as one."""
-    shape = _result_shape(x.shape, x.shape[1], window, stride, padding, dilation)
-    table, taps, points = _stretches(x.shape[2:], shape[2:], window, stride, padding, dilation)
+    shape, stride = _result_shape(x.shape, x.shape[1], window, geometry), geometry[0]
+    taps, points = _product(window), _product(shape[2:])
+    if not points:
+        return np.empty(shape, np.int32)
+    table = _stretches(x.shape[2:], shape[2:], window, geometry, 0, points)
     sources = np.full((taps, points), -1, np.int32)
     for row in range(len(table)):
         for k in range(table[row, 3]):
