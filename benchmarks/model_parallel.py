@@ -102,8 +102,9 @@ def main():
     for name in WORK:
         times = channel.run(speed, 2, [name], env=ONE_THREAD)[0]
         one, two = (max(channel.run(peak_memory, n, [name], env=ONE_THREAD)) for n in (1, 2))
+        slow, fast = np.median(times, 0) * 1e3
         print(
-            "{}, with gradients: {:.1f} ms on 1 rank, {:.1f} ms on 2".format(name, *np.median(times, 0) * 1e3),
+            f"{name}, with gradients: {slow:.1f} ms on 1 rank, {fast:.1f} ms on 2",
             f"    {np.median(times[:, 0] / times[:, 1]):.2f}x faster; "
             f"peak memory a rank {two >> 20} MiB against {one >> 20} MiB, {two / one:.2f}x",
             sep="\n", flush=True,
@@ -113,9 +114,7 @@ def main():
     for side, times in zip(sides, results, strict=True):
         ours, theirs = np.median(times, 0) * 1e6
         size = show_size(4 * side * side)
-        print(
-            f"Repartition of {size}: {ours:.1f} µs, Alltoallw {theirs:.1f} µs, {theirs / ours:.2f}x faster"
-        )
+        print(f"Repartition of {size}: {ours:.1f} µs, {theirs / ours:.2f}x faster than Alltoallw")
     print(f"Growth over 10,000 steps: {max(channel.run(growth, 2)) >> 10} KiB")
 
 

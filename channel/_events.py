@@ -6,6 +6,7 @@ import numpy as np
 
 from channel import _records
 from channel._environment import PlatoonError
+from channel._exits import abort_if_uncatchable
 from channel._explain import account, explain_message, explain_mismatch, read_call
 from channel._records import STATE, Event, Kind, Status
 from channel._replicas import compare_replicas
@@ -22,6 +23,7 @@ def handle_event(event: int, subject: int, detail: int) -> None:
         _handle(event, subject, detail)
     except BaseException as error:
         LAST_ERROR[:] = [error]
+        abort_if_uncatchable(error)
         raise
 
 
@@ -37,7 +39,8 @@ def _handle(event: int, subject: int, detail: int) -> None:
     elif event == Event.BUSY:
         raise PlatoonError(
             f"{Site.at(subject).exchange}: rank {STATE.rank} is already in an exchange on another "
-            "thread. Two threads at once would match in a different order on each rank."
+            "thread. Two threads at once would match in a different order on each rank. "
+            "A sampler needs cores=1."
         )
     else:
         _failed(Site.at(subject), detail)

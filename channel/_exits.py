@@ -4,12 +4,16 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import threading
 import time
 import traceback
 from types import TracebackType
 from typing import NoReturn
 
 from channel._environment import WORLD_VARIABLE, PlatoonError, is_child_of_rank, known_place
+
+#: An entry for each running call that will raise what goes wrong on XLA's threads.
+WAITING_FOR_XLA: list[object] = []
 
 
 def report(text: str) -> None:
@@ -37,6 +41,17 @@ def abort_job(text: str, *, linger: float = 0.1) -> NoReturn:
             mpi.COMM_WORLD.Abort(1)
     finally:
         os._exit(1)  # MPICH's Abort can return.
+
+
+def abort_if_uncatchable(error: BaseException) -> None:
+    """End the job from a thread that native code started, where an exception would be lost.
+
+    A sampler such as nutpie takes it for a rejected step, and goes on.
+    """
+    rank, size = known_place() or (0, 1)
+    foreign = isinstance(threading.current_thread(), threading._DummyThread)
+    if foreign and size > 1 and not WAITING_FOR_XLA:
+        abort_job(f"rank {rank} failed: {type(error).__name__}: {error}", linger=0.7)
 
 
 def install_exception_hook() -> None:

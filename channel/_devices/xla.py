@@ -33,6 +33,7 @@ from channel._calls import (
 from channel._devices.arrays import cupy
 from channel._engine import folder_lock, load_engine
 from channel._events import LAST_ERROR
+from channel._exits import WAITING_FOR_XLA
 from channel._records import Kind, Phase
 from channel._sites import Site
 
@@ -70,11 +71,14 @@ def raising_our_errors(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         LAST_ERROR.clear()
+        WAITING_FOR_XLA.append(function)
         try:
             return jax.block_until_ready(function(*arguments))
         except Exception:
             if not LAST_ERROR:
                 raise
+        finally:
+            WAITING_FOR_XLA.pop()
         with contextlib.suppress(Exception):  # JAX would else report it again at exit.
             jax.effects_barrier()
         raise LAST_ERROR.pop()

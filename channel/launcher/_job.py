@@ -236,6 +236,8 @@ class _Job:
         elif code and not (ranks.started - {CONTROLLER} or self._relay.any_news):
             cause = f"{self._program} {describe_exit(code)} before it started a rank"
             return JobError(ExitCode.LAUNCH_FAILED, cause)
+        elif code == -signal.SIGKILL:  # Ranks that are lost then only followed it.
+            cause = f"{self._program} {describe_exit(code)}"
         elif ranks.lost and ranks.succeeded:
             cause = (
                 f"rank {ranks.lost[0]} was killed after rank {ranks.succeeded[0]} had exited with "
