@@ -6,9 +6,7 @@ import pytensor.tensor as pt
 
 import channel
 from platoon_ops import parallel as par
-from timing import forget_peak, memory, show_size, take_turns
-
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+from timing import ONE_THREAD, forget_peak, memory, show_size, take_turns
 
 
 def stencil(d):

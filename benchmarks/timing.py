@@ -8,6 +8,8 @@ import numpy as np
 
 from channel import Worker
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
 
 def take_turns(contenders, rounds, repeats=1):
     """Seconds a call on the slowest rank: a row for each round, after one that warms up."""

@@ -14,10 +14,23 @@ class Notes:
         self._mpi = mpi
         self._comm = comm
         self._sending: list[Any] = []
+        self._sure: list[Any] = []
+        self._barrier: Any = None
 
-    def post(self, ranks: Iterable[int], **note: Any) -> None:
+    def post(self, ranks: Iterable[int], sure: bool = False, **note: Any) -> None:
         data = json.dumps(note).encode()
-        self._sending += [self._comm.Isend(data, rank) for rank in ranks]
+        if sure:
+            self._sure += [self._comm.Issend(data, rank) for rank in ranks]
+        else:
+            self._sending += [self._comm.Isend(data, rank) for rank in ranks]
+
+    def all_have_ended(self) -> bool:
+        """Call this until it is true. By then, all ranks' sure notes have been read."""
+        if self._comm is None:
+            return True
+        if self._barrier is None and self._mpi.Request.Testall(self._sure):
+            self._barrier = self._comm.Ibarrier()
+        return self._barrier is not None and bool(self._barrier.Test())
 
     def read(self) -> Iterator[tuple[int, Note]]:
         if self._comm is None:

@@ -159,7 +159,7 @@ class Runtime:
         )
         self._thread.start()
 
-    def close(self, cause: str = "", *, dismissed: bool = False) -> None:
+    def close(self, cause: str = "", *, dismissed: bool = False, exiting: bool = False) -> None:
         """Refuse further exchanges, and tell the other ranks not to wait for this one.
 
         ``dismissed`` says that a controller's worker closes on purpose.
@@ -168,10 +168,9 @@ class Runtime:
         if self._refusal:
             return
         self._refusal = f"an earlier exchange failed. {cause}" if cause else "its Worker is closed."
-        for rank, link in enumerate(self.topology.links):
-            if rank != self.topology.rank:
-                facts = {"cause": cause or self.last_error, "dismissed": dismissed}
-                self.notes.post([rank], about="farewell", sent=link.sent, **facts)
+        self.watch.say_farewell(
+            to_all=not exiting, cause=cause or self.last_error, dismissed=dismissed
+        )
 
     def _leave(self) -> None:
         """Wait for all ranks to end, without spinning as ``MPI_Finalize`` would."""
@@ -181,10 +180,9 @@ class Runtime:
         if self.locks_held:
             abort_job(f"PlatoonError: rank {self.topology.rank} ended while it held the lock.")
         in_step = STATE.failure in (_records.Status.OK, _records.Status.MISMATCH)
-        self.close()
+        self.close(exiting=True)
         me, began = self.topology.rank, time.monotonic()
-        while len(self.watch.gone) < self.topology.size - 1 or STATE.spills:
-            self.watch.read_notes()
+        while not self.watch.all_have_ended() or STATE.spills:
             self.engine.reap_spills()
             self._check_unread(in_step)
             waited = time.monotonic() - began

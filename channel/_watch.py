@@ -50,11 +50,41 @@ class Watch:
         self._disputes = [0] * topology.size
         self.gone: dict[int, Note] = {}  #: The farewells of ranks that have ended or failed.
         self.timed_out = False
+        self._followed: set[int] = set()  #: The ranks that have been asked for their farewell.
+        self._followers: set[int] = set()  #: Those that have asked for this rank's.
+        self._farewell: Note | None = None
+        self._told = {topology.rank}
+
+    def say_farewell(self, *, to_all: bool, **facts: Any) -> None:
+        """Tell the ranks that have waited for this one, or got its messages, that it has ended.
+
+        Any other asks when it begins to wait, which needs this rank to go on reading notes.
+        If it will not, tell all: every rank doing so would connect each pair.
+        """
+        self._farewell = facts
+        links = enumerate(self._topology.links)
+        self._tell({rank for rank, link in links if to_all or link.sent} | self._followers)
+
+    def all_have_ended(self) -> bool:
+        """Call this after the farewell, until it is true."""
+        self.read_notes()
+        return self._followed <= self.gone.keys() and self._notes.all_have_ended()
+
+    def _tell(self, ranks: set[int]) -> None:
+        if self._farewell is None:
+            return
+        for rank in ranks - self._told:
+            self._told.add(rank)
+            sent = self._topology.links[rank].sent
+            self._notes.post([rank], sure=True, about="farewell", sent=sent, **self._farewell)
 
     def read_notes(self, wait: _Wait | None = None) -> None:
         for sender, note in self._notes.read():
             if note["about"] == "farewell":
                 self.gone[sender] = note
+            elif note["about"] == "following":
+                self._followers.add(sender)
+                self._tell({sender})
             elif note["about"] == "mismatch":
                 self._accounts[sender, note["count"]] = note["account"]
             elif wait is not None and note["about"] == "probe":
@@ -107,6 +137,8 @@ class Watch:
         awaited = self._awaited(wait)
         if exchange.kind == Kind.MESSAGE and awaited in ([], [me]):
             raise PlatoonError(f"{exchange}: rank {me} waits for a message that only it can send.")
+        self._notes.post(set(awaited) - self._followed - {me}, sure=True, about="following")
+        self._followed.update(set(awaited) - {me})
         gone = [rank for rank in awaited if rank in self.gone]
         if not gone or (wait.peer == ANYONE and gone != awaited):
             return

@@ -1,6 +1,7 @@
-"""The manual's code runs as it stands."""
+"""The manual builds, and its code runs as it stands, but for fewer draws."""
 
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -23,14 +24,34 @@ def blocks(page):
 @pytest.mark.parametrize(
     ("pages", "ranks"),
     [
-        (["README.rst", "docs/gradients.rst", "docs/ops.rst", "docs/training.rst"], 2),
+        (
+            [
+                "README.rst",
+                "docs/gradients.rst",
+                "docs/ops.rst",
+                "docs/training.rst",
+                "docs/parallel.rst",
+            ],
+            2,
+        ),
+        (["docs/pymc.rst"], 2),
         (["docs/launching.rst"], 1),
     ],
 )
 def test_scripts(tmp_path, pages, ranks):
+    if "docs/pymc.rst" in pages:
+        pytest.importorskip("pymc")
     script = tmp_path / "manual.py"
-    script.write_text("".join(code for page in pages for _, code in blocks(page)))
+    text = "".join(code for page in pages for _, code in blocks(page))
+    script.write_text(text.replace("=100,", "=10,").replace("2, 100, 1000", "2, 10, 1000"))
     succeeded(Job([*LAUNCHER, "-n", ranks, script], QUICK, cwd=tmp_path))
+
+
+def test_it_builds_without_warnings(tmp_path):
+    pytest.importorskip("sphinx")
+    pytest.importorskip("pymc")
+    succeeded(Job([sys.executable, "-m", "sphinx", "-q", "-W", ROOT / "docs", tmp_path]))
+    assert "all_reduce" in (tmp_path / "api.html").read_text()
 
 
 def test_the_ported_experiment(tmp_path):

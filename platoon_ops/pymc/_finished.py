@@ -9,11 +9,12 @@ from typing import Any
 
 import cloudpickle
 import pytensor.tensor as pt
-from pytensor.compile import SharedVariable
+from pytensor.compile import SharedVariable, optdb
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 import channel
@@ -48,9 +49,12 @@ def _frozen_terms(model: Any) -> dict[Variable, Variable]:
                 elif x in model.values_to_rvs and x.name in point and None in x.type.shape:
                     fixed[x] = pt.specify_shape(x, point[x.name].shape)
     graphs = clone_replace(graphs, fixed, rebuild_strict=False)
+    if any(hasattr(x.type, "dims") for x in ancestors(graphs)):
+        lowering = optdb["lower_xtensor"].query(RewriteDatabaseQuery(["fast_run"]))
+        graphs = rewrite_graph(graphs, include=(), custom_rewrite=lowering)
     if graphs:
         graphs = rewrite_graph(
-            graphs, include=("lower_xtensor", "canonicalize", "ShapeOpt"), exclude=["local_view_op"]
+            graphs, include=("canonicalize", "ShapeOpt"), exclude=["local_view_op"]
         )
     return dict(zip(terms, graphs, strict=True))
 

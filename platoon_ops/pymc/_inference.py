@@ -67,8 +67,8 @@ def _sample(model: DistributedModel, chains: int, random_seed: Any, **options: A
     if own.start < own.stop:
         with one_bar(shown):
             tree = pm.sample(
-                model=model, chains=own.stop - own.start, cores=1, blas_cores=None, random_seed=seed,
-                progressbar=shown, quiet=quiet, compute_convergence_checks=False, **options,
+                model=model, chains=own.stop - own.start, cores=1, blas_cores=None, quiet=quiet,
+                random_seed=seed, progressbar=shown, compute_convergence_checks=False, **options,
             )  # fmt: skip
     if size == count:
         return tree
