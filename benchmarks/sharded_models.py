@@ -9,7 +9,7 @@ from pytensor.graph.traversal import graph_inputs
 
 import channel
 import platoon_ops.pymc as ppm
-from platoon_ops.pymc._finished import on_shards
+from platoon_ops.pymc._launching import on_shards
 from timing import ONE_THREAD, take_turns
 
 FEATURES = 10

@@ -54,6 +54,12 @@ def even_sizes(length: int, count: int) -> np.ndarray:
     return length // count + (np.arange(count) < length % count)
 
 
+def even_slice(length: int, index: int, count: int) -> slice:
+    """One of those blocks."""
+    start = int(even_sizes(length, count)[:index].sum())
+    return slice(start, start + int(even_sizes(length, count)[index]))
+
+
 def rows_of(arrays: Sequence[Any], sizes: Sequence[np.ndarray] | None) -> list[np.ndarray | None]:
     """For each array, its rows on every rank; None where all blocks are equal."""
     return (

@@ -1,6 +1,6 @@
 """Communication between processes as ordinary, differentiable PyTensor Ops."""
 
-import platoon_ops.link  # noqa: F401 (registers the back ends)
+from platoon_ops import link as _link  # noqa: F401 (registers the back ends)
 from platoon_ops._gradient import grad, value_and_grad
 from platoon_ops._verify import verify_grad
 from platoon_ops.ops.blocks import (

@@ -50,6 +50,8 @@ def enter(_: Any, identity: Any) -> Any:
 @intrinsic
 def run(_: Any, site: Any, frame: Any, phase: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        # Inlined, the frames of a large graph make one function that LLVM is slow to optimise.
+        builder.function.attributes.add("noinline")
         status = call_symbol(builder, "platoon_run", list(values))
         _raise_if(context, builder, builder.icmp_signed("!=", status, I64(0)))
 

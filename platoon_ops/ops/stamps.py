@@ -26,13 +26,15 @@ class Stamp:
     born: int
     span: tuple[Key, Key] | None = None  #: Of a non-blocking exchange: its start and its wait.
     where: str = ""  #: The line of that start.
+    #: All ranks build and copy it alike, so its copies can run in the order of the graph.
+    alike: bool = False
 
     def mapped(self, change: Callable[[Key], Key], *, reverse: bool = False) -> "Stamp":
         span = None
         if self.span is not None:
             first, second = map(change, self.span)
             span = (second, first) if reverse else (first, second)
-        return Stamp(change(self.key), tick(), span, self.where)
+        return Stamp(change(self.key), tick(), span, self.where, self.alike)
 
 
 class _Context(threading.local):

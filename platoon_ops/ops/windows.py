@@ -196,6 +196,7 @@ def average_pool(x: Any, window: Any, *, stride: Any = None, padding: Any = 0) -
     x = images(x)
     window = per_axis(window, x, "window", 1)
     mean = np.full((1, 1, *window), 1 / np.prod(window), x.dtype)
-    planes = pt.join_dims(x, 0, 2)[:, None]
+    batch, channels, *space = (x.shape[k] if n is None else n for k, n in enumerate(x.type.shape))
+    planes = x.reshape((batch * channels, 1, *space))
     pooled = conv(planes, mean, stride=window if stride is None else stride, padding=padding)
-    return pooled.reshape((x.shape[0], x.shape[1], *tuple(pooled.shape)[2:]))
+    return pooled.reshape((batch, channels, *tuple(pooled.shape)[2:]))

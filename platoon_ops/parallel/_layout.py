@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from channel._exchange import Exchange, source_line
 from channel._records import Kind
 from platoon_ops.ops.geometry import Known, derive
+from platoon_ops.ops.local import after
 from platoon_ops.ops.moves import Move, move_table
 from platoon_ops.parallel import _spans
 from platoon_ops.parallel._partition import Partition
@@ -108,6 +109,15 @@ class Layout:
                 f"its place in the tensor has {shape}."
             )
         return pt.specify_shape(x, shape)
+
+    def checked(self, x: Variable) -> Variable:
+        """A block whose shape is checked when it is known. A move does that by itself."""
+        checks = [
+            derive(_spans.check_block, x.shape[k], axis.spans, self.position(k), settings=(k,))
+            for k, axis in enumerate(self.axes)
+            if not axis.is_static
+        ]
+        return after(x, *checks) if checks else x
 
     def first_copy(self, x: Variable) -> tuple[Variable, "Layout"]:
         """The block and layout without the further copies, on a grid with the tensor's axes."""

@@ -1,12 +1,12 @@
 """Linear maps between distributed tensors. Each is differentiable to any order."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from channel._exchange import integer
@@ -14,7 +14,7 @@ from platoon_ops.ops.geometry import derive
 from platoon_ops.ops.local import after
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.parallel import _spans
-from platoon_ops.parallel._layout import Axis, Layout, move, move_locally
+from platoon_ops.parallel._layout import Axis, Layout, lengths_of, move, move_locally
 from platoon_ops.parallel._partition import Partition, as_partition
 from platoon_ops.parallel._tensor import DistributedTensor, distributed
 
@@ -168,7 +168,9 @@ def flatten(d: DistributedTensor) -> DistributedTensor:
     grid, (batch, lead, *rest) = d.partition.grid((rows, columns)), d._layout.axes
     channels = Axis.even(lead.length, 1, columns)
     target = Layout(grid, (batch, channels, *(Axis.even(axis.length) for axis in rest)))
-    block = pt.join_dims(move(d.local, d._layout, target, "flatten"), 1, d.ndim - 1)
+    block = move(d.local, d._layout, target, "flatten")
+    first, *others = lengths_of(block)
+    block = block.reshape((first, math.prod(others)))
     size = functools.reduce(functools.partial(derive, _spans.times), d.shape[2:], 1)
     joined = channels.with_spans(
         derive(_spans.scaled, channels.spans, size), derive(_spans.times, lead.length, size)

@@ -11,14 +11,16 @@ from pytensor.compile import SharedVariable
 from platoon_ops._marks import Block, block_of
 from platoon_ops.parallel._layout import Layout
 from platoon_ops.parallel._partition import Partition, as_partition
-from platoon_ops.parallel._tensor import DistributedTensor
+from platoon_ops.parallel._tensor import DistributedTensor, layout_of
 
 _DRAWS = 1 << 20
 
 
-def _variable(value: np.ndarray, name: str | None, block: Block | None) -> SharedVariable:
+def _variable(
+    value: np.ndarray, name: str | None, block: Block | None, layout: Layout | None
+) -> SharedVariable:
     variable = pytensor.shared(value, name=name, shape=value.shape, borrow=True)
-    variable.tag.platoon_block = block
+    variable.tag.platoon_block, variable.tag.platoon_layout = block, layout
     return variable
 
 
@@ -30,8 +32,9 @@ def shared(value: Any, partition: Partition, *, name: str | None = None) -> Dist
     """
     value = value if hasattr(value, "shape") else np.asarray(value)
     block = Block(tuple(value.shape), as_partition(partition).block(value.shape))
-    local = _variable(np.array(value[block.slices], order="C"), name, block)
-    return DistributedTensor(local, Layout.even(partition, block.whole))
+    layout = Layout.even(partition, block.whole)
+    local = _variable(np.array(value[block.slices], order="C"), name, block, layout)
+    return DistributedTensor(local, layout)
 
 
 def shared_like(variable: Any, *, name: str | None = None) -> SharedVariable:
@@ -39,7 +42,12 @@ def shared_like(variable: Any, *, name: str | None = None) -> SharedVariable:
     variable = getattr(variable, "local", variable)
     if not isinstance(variable, SharedVariable):
         raise TypeError(f"shared_like takes a shared variable, not {variable!r}.")
-    return _variable(np.zeros_like(variable.get_value(borrow=True)), name, block_of(variable))
+    return _variable(
+        np.zeros_like(variable.get_value(borrow=True)),
+        name,
+        block_of(variable),
+        layout_of(variable),
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from channel._calls import even_sizes
+from channel._calls import even_slice
 from channel._exchange import integer
 from channel._group import Group, make_group
 from channel._sites import place
@@ -134,11 +134,7 @@ class Partition:
         self._check_fit(lengths)
         if self.index is None:
             return (slice(0, 0),) * len(lengths)
-        sizes = [
-            even_sizes(n, count).tolist() for n, count in zip(lengths, self.shape, strict=True)
-        ]
-        pairs = zip(sizes, self.index, strict=True)
-        return tuple(slice(sum(each[:i]), sum(each[: i + 1])) for each, i in pairs)
+        return tuple(map(even_slice, lengths, self.index, self.shape))
 
     def _axis(self, axis: int) -> int:
         if not -len(self.shape) <= integer(axis, "axis") < len(self.shape):

@@ -74,6 +74,18 @@ def common_length(spans: Matrix, axis: int) -> Scalar:
 
 
 @kernel
+def check_block(length: Scalar, spans: Matrix, position: Scalar, axis: int) -> Scalar:
+    at = position.item()
+    wanted = spans[at, 1] - spans[at, 0] if at >= 0 else 0
+    if length.item() != wanted:
+        raise ShapesMisfit(
+            "This rank's block has length {} on axis {}, where its place in the tensor has {}.",
+            length.item(), axis, wanted,
+        )  # fmt: skip
+    return np.array(wanted)
+
+
+@kernel
 def widened(spans: Matrix, before: int, after: int) -> Matrix:
     result = np.empty_like(spans)
     for index in range(len(spans)):

@@ -4,12 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor import _as_tensor_variable
 
 from channel._exchange import Exchange, integer, source_line
 from channel._records import Kind
@@ -17,6 +19,7 @@ from platoon_ops.ops.blocks import AllGather
 from platoon_ops.ops.geometry import Known, derive
 from platoon_ops.ops.local import after, tie
 from platoon_ops.ops.markers import replicate
+from platoon_ops.ops.python_op import is_float
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.parallel import _spans
 from platoon_ops.parallel._layout import (
@@ -29,12 +32,13 @@ from platoon_ops.parallel._layout import (
     move_locally,
 )
 from platoon_ops.parallel._partition import Partition, as_partition
+from platoon_ops.schedule.graphs import copy_node
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     if reflected:
-        return lambda self, other: self.map(lambda x, y: function(y, x), other)
-    return lambda self, other: self.map(function, other)
+        return lambda self, other: self._combine(lambda x, y: function(y, x), other)
+    return lambda self, other: self._combine(function, other)
 
 
 class DistributedTensor:
@@ -87,8 +91,33 @@ class DistributedTensor:
         return DistributedTensor(pt.as_tensor_variable(local), self._layout)
 
     def map(self, function: Callable[..., Any], *others: Any) -> "DistributedTensor":
-        """Apply a function that works entry by entry, as in ``d.map(pt.tanh)``."""
-        operands = [self, *others]
+        """Apply a function that works entry by entry, as in ``d.map(pt.tanh)``.
+
+        It gets this rank's part of each operand. Scalars that it refers to are taken as replicated.
+        """
+        return self._combine(functools.partial(self._apply, function), *others)
+
+    def _apply(self, function: Callable[..., Any], *blocks: Any) -> Variable:
+        standing = {x: x.type() for x in blocks if isinstance(x, Variable)}
+        result = function(*(standing[x] if isinstance(x, Variable) else x for x in blocks))
+        own, outside = set(standing.values()), []
+        for node in toposort([result]):
+            if own.intersection(node.inputs):
+                outside += [x for x in node.inputs if x not in own and is_float(x)]
+                own.update(node.outputs)
+        outside = [x for x in dict.fromkeys(outside) if not _is_constant(x)]
+        if not all(all(x.type.broadcastable) for x in outside):
+            raise ValueError("map's function refers to a tensor. Pass that to map as an operand.")
+        marked = zip(outside, replicate(outside, group=self.partition.group), strict=True)
+        new = {stand_in: x for x, stand_in in standing.items()} | dict(marked)
+        for node in list(toposort([result], outside)):
+            if node.outputs[0] in own:
+                inputs = [new.get(x, x) for x in node.inputs]
+                new.update(zip(node.outputs, copy_node(node, inputs), strict=True))
+        return new.get(result, result)
+
+    def _combine(self, function: Callable[..., Any], *others: Any) -> "DistributedTensor":
+        operands = [self, *(x if isinstance(x, int | float) else operand(x) for x in others)]
         lead = max(
             (x for x in operands if isinstance(x, DistributedTensor)),
             key=lambda x: (x.ndim, -x._static_shape.count(1)),
@@ -99,7 +128,6 @@ class DistributedTensor:
         """What this rank's block meets of another operand."""
         if isinstance(other, int | float):
             return other
-        other = operand(other)
         if other.ndim > self.ndim:
             raise ValueError(f"{self} cannot be combined with a tensor of {other.ndim} axes.")
         pairs = zip(self._layout.axes[self.ndim - other.ndim :], lengths(other), strict=True)
@@ -128,7 +156,7 @@ class DistributedTensor:
     def sum(self, axis: Any = None) -> Variable:
         """The sum over some axes or all, as an ordinary tensor, replicated. Copies count once."""
         plain, axes = self._first_copy(), self._axes(axis)
-        total = plain.local.sum(axes)
+        total = plain._layout.checked(plain.local).sum(axes)
         if kept := [each for k, each in enumerate(plain._layout.axes) if k not in axes]:
             own = plain._layout.with_axes(kept)
             total = move_locally(total, own, Layout.everywhere(own.partition, own.lengths), "sum")
@@ -162,6 +190,10 @@ class DistributedTensor:
         return ranks[0] if isinstance(ranks, Variable) else int(ranks[0])
 
 
+def _is_constant(x: Variable) -> bool:
+    return all(isinstance(item, Constant) for item in graph_inputs([x]))
+
+
 def as_length(value: Any, role: str) -> Known:
     if isinstance(value, Variable) and value.ndim == 0 and "int" in value.dtype:
         return int(value.data) if isinstance(value, Constant) else pt.cast(value, "int64")
@@ -175,7 +207,19 @@ def distributed(d: Any, user: str) -> DistributedTensor:
 
 
 def operand(x: Any) -> Any:
+    """A distributed tensor, also for a shared variable that holds a block; or an ordinary one."""
+    if layout := layout_of(x):
+        return DistributedTensor(x, layout)
     return x if isinstance(x, DistributedTensor) else pt.as_tensor_variable(x)
+
+
+def layout_of(x: Any) -> Layout | None:
+    return getattr(getattr(x, "tag", None), "platoon_layout", None)
+
+
+@_as_tensor_variable.register(DistributedTensor)
+def _refuse(d: DistributedTensor, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(f"{d} is no ordinary tensor. Use its map or its local, or assemble it.")
 
 
 def lengths(x: Any) -> Sequence[Known]:
@@ -258,19 +302,3 @@ def from_block(local: Any, partition: Partition, shape: Any = None) -> Distribut
         length, spans = derive(_spans.of_blocks, shapes, lines, settings=(k,))
         axes.append(Axis(length, spans, k if count > 1 else None, balanced=count == 1))
     return DistributedTensor(tie(local, shapes), Layout(partition, tuple(axes)))
-
-
-def dot(a: Any, b: Any) -> Variable:
-    """The sum of all products of two tensors' entries, replicated.
-
-    Each may be distributed or ordinary, or a list of such. Ordinary ones and copies count once.
-    """
-    pairs = zip(a, b, strict=True) if isinstance(a, list | tuple) else [(a, b)]
-    products = [operand(x).map(operator.mul, y) if isinstance(x, DistributedTensor) else
-                operand(y) * x for x, y in pairs]  # fmt: skip
-    return functools.reduce(operator.add, (product.sum() for product in products))
-
-
-def norm(a: Any) -> Variable:
-    """The Euclidean norm of a tensor or a list. See :func:`dot`."""
-    return pt.sqrt(dot(a, a))

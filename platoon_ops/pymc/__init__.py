@@ -1,8 +1,8 @@
 """One PyMC model over many ranks. It needs the ``pymc`` extra."""
 
-import importlib.util
+from importlib.util import find_spec as _find_spec
 
-if importlib.util.find_spec("pymc") is None:
+if _find_spec("pymc") is None:
     raise ImportError("platoon_ops.pymc needs PyMC: install platoon-ops with its pymc extra.")
 
 from platoon_ops.pymc._data import factorize, mean, shard, std

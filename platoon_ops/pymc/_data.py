@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from channel import Worker
-from platoon_ops.pymc._ranks import all_objects, own_group, own_rows
+from channel._calls import even_slice
+from platoon_ops.pymc._ranks import all_objects, own_group
 
 
 def shard(*arrays: Any, shards: int | None = None) -> Any:
@@ -23,7 +24,7 @@ def shard(*arrays: Any, shards: int | None = None) -> Any:
     if len(set(lengths)) != 1:
         raise ValueError(f"shard needs one array or more with equally many rows, not {lengths}.")
     group = own_group(shards)
-    rows = own_rows(lengths[0], group.rank or 0, group.size)
+    rows = even_slice(lengths[0], group.rank or 0, group.size)
     parts = [getattr(item, "iloc", item)[rows] for item in arrays]
     parts = [part.copy() if hasattr(part, "copy") else part for part in parts]
     return parts[0] if len(parts) == 1 else tuple(parts)

@@ -9,10 +9,9 @@ import numpy as np
 import pymc as pm
 from pymc.initial_point import make_initial_point_fn
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import graph_inputs
 
 from channel import PlatoonError
-from platoon_ops.pymc._model import DistributedModel, listed, plain
+from platoon_ops.pymc._model import DistributedModel, data_behind, listed, plain
 from platoon_ops.pymc._ranks import all_objects, own_group
 
 _CURE = "Use platoon_ops.pymc's factorize, mean and std in place of a shard's own."
@@ -80,16 +79,10 @@ def _compare_priors(model: DistributedModel, point: dict[str, np.ndarray]) -> No
 
 def data_digest(variables: Iterable[Variable]) -> tuple[int, str]:
     """The size of the largest array behind some variables, and a hash of all of them."""
-    inputs = graph_inputs(list(variables))
-    values = [
-        x.get_value(borrow=True) if hasattr(x, "get_value") else getattr(x, "data", 0)
-        for x in inputs
-    ]
-    arrays = [x for x in values if isinstance(x, np.ndarray) and x.ndim]
+    arrays = data_behind(variables)
     hashes = sorted(hashlib.sha256(np.ascontiguousarray(x)).hexdigest() for x in arrays)
-    return max((x.size for x in arrays), default=0), hashlib.sha256(
-        "".join(hashes).encode()
-    ).hexdigest()
+    whole = hashlib.sha256("".join(hashes).encode()).hexdigest()
+    return max((x.size for x in arrays), default=0), whole
 
 
 def _compare_rows(model: DistributedModel) -> None:
@@ -161,7 +154,8 @@ def distribute(
     model.source, model.group = source, own_group(shards)
     firsts = [dim for rv in observed for dim in source.named_vars_to_dims.get(rv.name, ())[:1]]
     model.shard_dims = frozenset(filter(None, [shard_dim] if shard_dim else firsts))
-    point = make_initial_point_fn(model=model, jitter_rvs=set(model.free_RVs))(0)
+    continuous = {model.values_to_rvs[value] for value in model.continuous_value_vars}
+    point = make_initial_point_fn(model=model, jitter_rvs=continuous)(0)
     _compare_parameters(model, point)
     _compare_priors(model, point)
     _compare_rows(model)

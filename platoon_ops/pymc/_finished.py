@@ -1,13 +1,9 @@
-"""Cutting a finished model into shards, and starting the ranks that hold them."""
+"""Cutting a finished model into shards."""
 
 import functools
-import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable, optdb
 from pytensor.graph.basic import Variable
@@ -17,15 +13,10 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
-import channel
-from channel._exchange import integer
-from channel._sites import place
+from channel._calls import even_slice
 from platoon_ops.pymc._distribute import data_digest
-from platoon_ops.pymc._model import DistributedModel, plain
-from platoon_ops.pymc._ranks import all_objects, count_shards, own_group, own_rows
+from platoon_ops.pymc._model import DistributedModel, plain, typed_like
 from platoon_ops.pymc._rows import Rows, shape_of
-
-Job = Callable[[DistributedModel], Any]
 
 
 def _frozen_terms(model: Any) -> dict[Variable, Variable]:
@@ -43,11 +34,11 @@ def _frozen_terms(model: Any) -> dict[Variable, Variable]:
                     f"{term.name} has a random log-probability, as a minibatch or a simulator "
                     "gives it, so it cannot be split. Use distribute on each rank's rows."
                 )
-            if x not in fixed and isinstance(x.type, pt.TensorType):
+            if x not in fixed and (isinstance(x.type, pt.TensorType) or hasattr(x.type, "dims")):
                 if isinstance(x, SharedVariable):
-                    fixed[x] = pt.constant(x.get_value(borrow=True), dtype=x.dtype)
+                    fixed[x] = typed_like(x, pt.constant(x.get_value(borrow=True), dtype=x.dtype))
                 elif x in model.values_to_rvs and x.name in point and None in x.type.shape:
-                    fixed[x] = pt.specify_shape(x, point[x.name].shape)
+                    fixed[x] = typed_like(x, pt.specify_shape(plain(x), point[x.name].shape))
     graphs = clone_replace(graphs, fixed, rebuild_strict=False)
     if any(hasattr(x.type, "dims") for x in ancestors(graphs)):
         lowering = optdb["lower_xtensor"].query(RewriteDatabaseQuery(["fast_run"]))
@@ -59,17 +50,22 @@ def _frozen_terms(model: Any) -> dict[Variable, Variable]:
     return dict(zip(terms, graphs, strict=True))
 
 
-class _Cutter:
+class Cutter:
     def __init__(self, model: Any, dim: str) -> None:
         if dim not in model.coords:
             raise ValueError(f"shard_dim is {dim!r}, and the model has {list(model.coords)}.")
         self.model, self.terms, self.axes = model, _frozen_terms(model), {}
         length, mixing = int(model.dim_lengths[dim].eval(mode="FAST_COMPILE")), []
+        imputed = []
         for term, graph in self.terms.items():
             dims, shape = list(model.named_vars_to_dims.get(term.name, ())), shape_of(graph)
             axis = dims.index(dim) if dim in dims else None
             if not any(dims) and length in shape:
                 axis = shape.index(length)
+            elif term.name.endswith("_observed") and term in model.observed_RVs and not dims:
+                whole = model.named_vars_to_dims.get(term.name.removesuffix("_observed"), [dim])
+                axis = 0 if dim in whole else None
+                imputed += [term.name] * (axis is not None)
             if axis is not None and axis < len(shape) and shape[axis] is not None:
                 self.axes[term] = axis
             elif axis is not None:
@@ -81,10 +77,11 @@ class _Cutter:
                 f"{names or 'its data'} has no entry for each row."
             )
         self._notes = [f"{name} mixes the rows" for name in mixing]
+        self._notes += [f"{name} needs all rows for its missing values" for name in imputed]
 
     def shard(self, index: int, count: int) -> DistributedModel:
         terms, sharded = [], set()
-        ranges = functools.cache(lambda n: Rows(n, own_rows(n, index, count)))
+        ranges = functools.cache(lambda n: Rows(n, even_slice(n, index, count)))
         for term, graph in self.terms.items():
             length = shape_of(graph)[self.axes[term]] if term in self.axes else None
             if split := length is not None and length > 1:
@@ -105,46 +102,3 @@ class _Cutter:
 
     def digest(self) -> Any:
         return data_digest(self.terms.values())
-
-
-def _run_shard(job: Job, folder: Path, shards: int) -> Any:
-    group = own_group(shards)
-    with open(folder / str(group.rank), "rb") as file:
-        model = cloudpickle.load(file)
-    model.group = group
-    result = job(model)
-    return None if place()[0] else result
-
-
-def on_shards(
-    job: Job,
-    model: Any,
-    dim: str | None,
-    ranks: int | None,
-    shards: int | None,
-    hosts: Sequence[str],
-) -> Any:
-    """Run a job on the ranks that are there, or on new ones, each with its shard of the model."""
-    if dim is None:
-        raise ValueError("Name the rows' dimension in shard_dim, or pass a model from distribute.")
-    if ranks is not None and integer(ranks, "ranks") < 1:
-        raise ValueError(f"ranks must be 1 or more, not {ranks}.")
-    if place()[1] > 1 or (ranks in (None, 1) and not hosts):
-        group, cutter = own_group(shards), _Cutter(model, dim)
-        digests = all_objects(cutter.digest(), "shard_dim")
-        for rank in (rank for rank, each in enumerate(digests) if each != digests[0]):
-            raise channel.PlatoonError(
-                f"shard_dim cuts a model that all ranks hold whole, and the data of rank {rank} "
-                "differs from rank 0's. If each has its own rows, use distribute."
-            )
-        own = cutter.shard(group.rank or 0, group.size)
-        own.group = group
-        return job(own)
-    ranks = int(ranks or len(hosts))
-    count, cutter = count_shards(shards, ranks), _Cutter(model, dim)
-    with tempfile.TemporaryDirectory(prefix=".platoon-", dir="." if hosts else None) as name:
-        folder = Path(name).resolve()
-        for index in range(count):
-            with open(folder / str(index), "wb") as file:
-                cloudpickle.dump(cutter.shard(index, count), file)
-        return channel.run(_run_shard, ranks, (job, folder, count), hosts=hosts)[0]

@@ -10,14 +10,15 @@ import xarray as xr
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 from channel import Worker
+from channel._calls import even_slice
 from channel._exchange import integer
 from channel._group import Group
 from channel._sites import place
 from platoon_ops.pymc import _results
-from platoon_ops.pymc._finished import Job, on_shards
-from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._launching import Job, on_shards
+from platoon_ops.pymc._model import DistributedModel, listed
 from platoon_ops.pymc._progress import one_bar
-from platoon_ops.pymc._ranks import all_objects, common_seed, own_group, own_rows
+from platoon_ops.pymc._ranks import all_objects, common_seed, own_group
 
 _APPROXIMATIONS = {"advi": pm.MeanField, "fullrank_advi": pm.FullRank}
 
@@ -47,7 +48,7 @@ def _delivered(
     if gather or place()[1] == 1:
         return tree
     group, length = own_group(shards), int(model.dim_lengths[shard_dim].eval(mode="FAST_COMPILE"))
-    rows = {shard_dim: own_rows(length, group.rank or 0, group.size)}
+    rows = {shard_dim: even_slice(length, group.rank or 0, group.size)}
     return tree.map_over_datasets(
         lambda data: data.isel(rows, missing_dims="ignore").copy(deep=True)
     )
@@ -57,7 +58,7 @@ def _sample(model: DistributedModel, chains: int, random_seed: Any, **options: A
     """Each group runs its share of the chains in turn, and every rank gets them all."""
     (me, size), count = place(), model.group.size
     own, seed = (
-        own_rows(chains, me // count, size // count),
+        even_slice(chains, me // count, size // count),
         _seed(common_seed(random_seed), me // count),
     )
     if isinstance(options.get("initvals"), list | tuple):
@@ -168,6 +169,8 @@ def find_MAP(
 ) -> Any:
     """``pymc.find_MAP`` over ranks. See :func:`sample`."""
     model = pm.modelcontext(model)
+    if options.get("return_raw"):
+        raise ValueError("In place of return_raw, pass return_inferencedata=True.")
     job = functools.partial(_find_map, random_seed=random_seed, **options)
     found = _run(job, model, ranks, shard_dim, None, hosts)
     if isinstance(model, DistributedModel):
@@ -219,8 +222,11 @@ def fit(
 
 def _own_draws(trace: xr.DataTree, source: Any) -> xr.DataTree:
     """The parameters' draws beside this rank's data, as if it had sampled them by itself."""
-    draws = trace["posterior"].to_dataset()[[rv.name for rv in source.free_RVs]]
-    return _results.with_data(xr.DataTree.from_dict({"posterior": draws}), source)
+    names = [rv.name for rv in source.free_RVs]
+    if missing := [name for name in names if name not in trace["posterior"]]:
+        raise ValueError(f"The posterior has no draws of {missing}, which all shards must share.")
+    draws = trace["posterior"].to_dataset()[names]
+    return _results.with_data(xr.DataTree.from_dict({"posterior": draws}), source, observed=False)
 
 
 def compute_log_likelihood(
@@ -252,6 +258,8 @@ def sample_posterior_predictive(
     model = pm.modelcontext(model)
     if not isinstance(model, DistributedModel):
         return pm.sample_posterior_predictive(trace, model, random_seed=random_seed, **options)
+    if {rv.name for rv in model.free_RVs}.intersection(listed(options.get("sample_vars"))):
+        raise ValueError("sample_vars names a parameter, of which each shard would draw its own.")
     if options.get("extend_inferencedata"):
         raise ValueError("The result is a new DataTree. Add it with trace.update(result).")
     options["progressbar"] = options.get("progressbar", True) and not Worker().global_rank

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from channel._group import Group
 from platoon_ops.ops.markers import replicate
 from platoon_ops.ops.reductions import all_reduce
+from platoon_ops.ops.stamps import new_stamp, standing_for
 from platoon_ops.pymc._guards import NotDistributed, checked_in_step
 
 
@@ -26,6 +28,17 @@ def plain(x: Variable) -> Variable:
 
 def listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple | set) else [items]
+
+
+def data_behind(
+    variables: Iterable[Variable], blockers: Iterable[Variable] = ()
+) -> list[np.ndarray]:
+    """The constant and shared arrays that some variables depend on."""
+    values = [
+        x.get_value(borrow=True) if hasattr(x, "get_value") else getattr(x, "data", None)
+        for x in graph_inputs(list(variables), list(blockers))
+    ]
+    return [x for x in values if isinstance(x, np.ndarray) and x.ndim]
 
 
 class DistributedModel(pm.Model):
@@ -70,6 +83,14 @@ class DistributedModel(pm.Model):
         model.rvs_to_initial_values.update(source.rvs_to_initial_values)
         return model
 
+    def add_named_variable(self, var: Variable, dims: Any = None) -> None:
+        if "sharded" in vars(self):
+            for listing in (self.free_RVs, self.observed_RVs, self.potentials, self.deterministics):
+                if var in listing:
+                    listing.remove(var)
+            raise ValueError(f"Add {var.name} to the ordinary model, and then distribute that.")
+        super().add_named_variable(var, dims)
+
     @property
     def terms(self) -> list[Variable]:
         return [*self.basic_RVs, *self.own_potentials]
@@ -94,14 +115,18 @@ class DistributedModel(pm.Model):
         if count == 1:
             return totals
         values = self.value_vars
-        marked = replicate(
-            list(map(plain, values)), group=self.group, name="the model's parameters"
-        )
-        entering = {v: _typed_like(v, x) for v, x in zip(values, marked, strict=True)}
-        totals = graph_replace(totals, entering, strict=False)
-        # This also keeps a rank with no rows in the backward exchange.
-        own = pt.add(*(x.sum().astype(pytensor.config.floatX) for x in marked), 0)
-        *totals, total = all_reduce([*totals, own], replicated=True, group=self.group, name="logp")
+        # Metropolis steps copy the log-probability.
+        with standing_for(replace(new_stamp(), alike=True)):
+            marked = replicate(
+                list(map(plain, values)), name="the model's parameters", group=self.group
+            )
+            entering = {v: typed_like(v, x) for v, x in zip(values, marked, strict=True)}
+            totals = graph_replace(totals, entering, strict=False)
+            # This also keeps a rank with no rows in the backward exchange.
+            own = pt.add(*(x.sum().astype(pytensor.config.floatX) for x in marked), 0)
+            *totals, total = all_reduce(
+                [*totals, own], replicated=True, group=self.group, name="logp"
+            )
         return [checked_in_step(x, own, total, count) for x in totals]
 
     def logp(self, vars: Any = None, jacobian: bool = True, sum: bool = True) -> Any:
@@ -142,7 +167,7 @@ class DistributedModel(pm.Model):
         return {t.name: np.round(v, round_vals) for t, v in zip(self.terms, values, strict=True)}
 
 
-def _typed_like(value: Variable, x: Variable) -> Variable:
+def typed_like(value: Variable, x: Variable) -> Variable:
     if not hasattr(value.type, "dims"):
         return x
     return importlib.import_module("pytensor.xtensor").as_xtensor(x, dims=value.type.dims)

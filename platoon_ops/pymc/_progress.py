@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 from pymc.sampling import mcmc
 from tqdm import tqdm
@@ -10,33 +10,35 @@ from tqdm import tqdm
 _MANAGERS = ("MCMCProgressBarManager", "NutpieProgressBarManager")
 
 
-class _Bar:
-    """Stands in for either of PyMC's managers."""
+def _feeding(manager: Any) -> Any:
+    """One of PyMC's managers, which shows nothing itself."""
 
-    def __init__(self, *, chains: int, draws: int, tune: int = 0, **_: Any) -> None:
-        self.bar = tqdm(
-            desc="Sampling", total=chains * (draws + tune), unit=" draws", mininterval=0.25
-        )
+    class Feeder(manager):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"progressbar": False})
+            total = options["chains"] * (options["draws"] + options.get("tune", 0))
+            self._bar = tqdm(desc="Sampling", total=total, unit=" draws", mininterval=0.25)
 
-    def __enter__(self) -> Self:
-        return self
+        def __exit__(self, *error: Any) -> Any:
+            self._bar.close()
+            return super().__exit__(*error)
 
-    def __exit__(self, *_: Any) -> None:
-        self.bar.close()
+        def update(self, chains: Any = None, *, is_last: bool = False, **_: Any) -> None:
+            bar = self._bar
+            if chains is not None:
+                bar.total = sum(chain.total_draws for chain in chains)
+                bar.update(sum(chain.finished_draws for chain in chains) - bar.n)
+            elif not is_last:
+                bar.update()
 
-    def update(self, chain_progresses: Any = None, *_: Any, **__: Any) -> None:
-        if isinstance(chain_progresses, list):
-            self.bar.total = sum(chain.total_draws for chain in chain_progresses)
-            self.bar.update(sum(chain.finished_draws for chain in chain_progresses) - self.bar.n)
-        else:
-            self.bar.update()
+    return Feeder
 
 
 @contextlib.contextmanager
 def one_bar(shown: bool) -> Iterator[None]:
     """PyMC has no hook for nutpie's progress, so its managers are replaced for the while."""
     managers = {name: getattr(mcmc, name) for name in _MANAGERS if shown and hasattr(mcmc, name)}
-    vars(mcmc).update(dict.fromkeys(managers, _Bar))
+    vars(mcmc).update({name: _feeding(manager) for name, manager in managers.items()})
     try:
         yield
     finally:

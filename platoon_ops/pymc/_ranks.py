@@ -24,12 +24,6 @@ def own_group(shards: int | None) -> Group:
     return Group(tuple(range(me - me % count, me - me % count + count)))
 
 
-def own_rows(length: int, index: int, count: int) -> slice:
-    """As ``numpy.array_split`` cuts them."""
-    start, stop = (k * (length // count) + min(k, length % count) for k in (index, index + 1))
-    return slice(start, stop)
-
-
 def all_objects(value: Any, name: str, group: Group | None = None) -> list[Any]:
     """Every rank's value. They travel as pickles, within the job."""
     worker, raw = Worker(), np.frombuffer(pickle.dumps(value), np.uint8)

@@ -10,7 +10,7 @@ import pymc as pm
 import xarray as xr
 from pymc.backends import arviz
 
-from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._model import DistributedModel, data_behind
 from platoon_ops.pymc._ranks import all_objects
 
 _SAMPLE_DIMS = ("chain", "draw")
@@ -23,13 +23,34 @@ def _summary(array: xr.DataArray) -> tuple[tuple[int, ...], str]:
     return array.shape, hashlib.sha256(raw).hexdigest()
 
 
-def _row_dim(array: xr.DataArray, shapes: Sequence[Any], lengths: Sequence[Any]) -> Any:
-    """The dimension of the rows, in a variable with no labelled one that differs between ranks."""
-    for axis, dim in enumerate(array.dims):
-        own = tuple(shape[axis] for shape in shapes)
-        if dim not in _SAMPLE_DIMS and (own in lengths or len(set(own)) > 1):
-            return dim
-    return None
+def _whole(array: xr.DataArray, model: DistributedModel, lengths: Sequence[Any]) -> xr.DataArray:
+    """One variable of a result. ``lengths`` has the ranks' rows of each observed variable."""
+
+    def joined(dim: Any) -> xr.DataArray:
+        return _joined(all_objects(array, "gather", model.group), dim)
+
+    for dim in (dim for dim in array.dims if dim in model.shard_dims):
+        return joined(dim)
+    variable = model.named_vars.get(array.name)
+    if variable is None or variable in model.free_RVs:
+        return array
+    if variable in model.observed_RVs and variable not in model.sharded:
+        return all_objects(array, "gather", model.group)[0]
+    # With no label on the rows: equal shards give equal values, but from data of their length.
+    seen = {n for x in data_behind([variable], model.free_RVs) for n in x.shape}
+    shapes, hashes, sizes = zip(
+        *all_objects((*_summary(array), seen), "gather", model.group), strict=True
+    )
+    differs = len(set(shapes)) > 1 or len(set(hashes)) > 1
+    for dim, own in zip(array.dims, zip(*shapes, strict=True), strict=True):
+        of_data = all(n in each for n, each in zip(own, sizes, strict=True))
+        if dim not in _SAMPLE_DIMS and (
+            variable in model.observed_RVs
+            or len(set(own)) > 1
+            or (own in lengths and dim not in model.coords and (differs or of_data))
+        ):
+            return joined(dim)
+    return joined(None) if differs else array
 
 
 def _joined(parts: list[xr.DataArray], dim: Any) -> xr.DataArray:
@@ -48,19 +69,7 @@ def _joined(parts: list[xr.DataArray], dim: Any) -> xr.DataArray:
 def _gather_dataset(
     data: xr.Dataset, model: DistributedModel, lengths: Sequence[Any]
 ) -> xr.Dataset:
-    shared, arrays = {rv.name for rv in (*model.free_RVs, *model.value_vars)}, {}
-    for name in sorted(data.data_vars, key=str):
-        array = data[name]
-        dim = next((dim for dim in array.dims if dim in model.shard_dims), None)
-        if dim is None and name not in shared:
-            found = all_objects(_summary(array), "gather", model.group)
-            observed = model.named_vars.get(name) in model.sharded
-            if observed or found.count(found[0]) < len(found):
-                dim = _row_dim(array, [shape for shape, _ in found], lengths)
-                array = _joined(all_objects(array, "gather", model.group), dim)
-        elif dim is not None:
-            array = _joined(all_objects(array, "gather", model.group), dim)
-        arrays[name] = array
+    arrays = {name: _whole(data[name], model, lengths) for name in sorted(data.data_vars, key=str)}
     return xr.Dataset({name: arrays[name] for name in data.data_vars}, attrs=data.attrs)
 
 
@@ -98,10 +107,10 @@ def _as_dataset(arrays: dict[str, Any], model: Any) -> xr.Dataset:
     )
 
 
-def with_data(tree: xr.DataTree, model: Any) -> xr.DataTree:
+def with_data(tree: xr.DataTree, model: Any, *, observed: bool = True) -> xr.DataTree:
     """Give a result the observed and the constant data of a model."""
     found = {
-        "observed_data": arviz.find_observations(model),
+        "observed_data": arviz.find_observations(model) if observed else {},
         "constant_data": arviz.find_constants(model),
     }
     for group, arrays in found.items():

@@ -13,11 +13,29 @@ from platoon_ops.ops.base import ExchangeOp
 _Choice = tuple[int, int]  #: A node's position in the program, and one of its inputs.
 
 
-def _may_destroy(variable: Variable, protected: set[Variable]) -> bool:
-    """A quick test, which spares most of the full validations that would fail."""
-    while variable.owner is not None and variable.index in variable.owner.op.view_map:
-        variable = variable.owner.inputs[variable.owner.op.view_map[variable.index][0]]
-    return not isinstance(variable, Constant) and variable not in protected
+def _stages(fgraph: FunctionGraph) -> dict[Apply, int]:
+    """For each node, how many exchanges it must follow or is. Their token puts them in a row."""
+    stages: dict[Apply, int] = {}
+    for node in fgraph.toposort():
+        before = max((stages[x.owner] for x in node.inputs if x.owner), default=0)
+        stages[node] = before + isinstance(node.op, ExchangeOp)
+    return stages
+
+
+def _may_destroy(
+    fgraph: FunctionGraph, node: Apply, x: Variable, stages: dict[Apply, int], kept: set[Variable]
+) -> bool:
+    """A quick test, which spares nearly all of the full validations that would fail."""
+    while x.owner is not None and x.index in x.owner.op.view_map:
+        x = x.owner.inputs[x.owner.op.view_map[x.index][0]]
+    views, uses = [x], 0
+    for view in views:
+        if isinstance(view, Constant) or view in kept:
+            return False
+        for client, index in fgraph.clients[view]:
+            uses += stages[client] >= stages[node]
+            views += [client.outputs[k] for k, of in client.op.view_map.items() if index in of]
+    return uses == 1
 
 
 def _as_many_as_possible(
@@ -63,10 +81,11 @@ class WorkInPlace(GraphRewriter):
             nodes.update(changed)
             return True
 
+        stages = _stages(fgraph) if nodes else {}
         choices = [
             (position, index)
             for position, node in sorted(nodes.items())
             for index, x in enumerate(node.inputs[: node.op.count])
-            if _may_destroy(x, protected) and node.inputs.count(x) == 1 and not node.op.destroys
+            if not node.op.destroys and _may_destroy(fgraph, node, x, stages, protected)
         ]
         _as_many_as_possible(choices, attempt)

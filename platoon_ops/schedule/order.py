@@ -81,7 +81,7 @@ def program_order(outputs: list[Variable]) -> list[Apply]:
     )
     copies = defaultdict(list)
     for node in order:
-        if node in keys:
+        if node in keys and not all(op.stamp and op.stamp.alike for op in exchanges_in(node.op)):
             copies[keys[node]].append(node)
     for group in copies.values():
         for first, second in itertools.pairwise(group):

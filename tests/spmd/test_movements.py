@@ -240,6 +240,42 @@ def test_copies_count_once():
     assert_same(found, (np.sum(a * a) + b @ b) ** np.array([1, 0.5]))
 
 
+def test_parameters_their_gradients_and_closures_are_whole():
+    def results(grid):
+        layer, t = par.Linear(3, 4, grid, seed=0), pt.dscalar()
+        y = layer(par.split(sample(0, (5, 3)), ROWS)).map(lambda v: pt.tanh(t**2 * v))
+        cost = y.sum() + par.dot(layer.parameters, layer.parameters)
+        slope, *grads = pytensor.grad(cost, [t, *layer.parameters])
+        return run([t], [cost, slope, par.norm(grads, like=layer.parameters)], 0.7), grads, t
+
+    rng = np.random.SeedSequence(0).spawn(2)
+    w, b = (
+        np.random.default_rng(s).uniform(-1, 1, n) / 3**0.5
+        for s, n in zip(rng, [(4, 3), 4], strict=True)
+    )
+    z = sample(0, (5, 3)) @ w.T + b
+    back = 0.49 / np.cosh(0.49 * z) ** 2
+    norm = np.linalg.norm(np.append(back.T @ sample(0, (5, 3)) + 2 * w, back.sum(0) + 2 * b))
+    found, grads, t = results(ROWS)
+    assert_same(
+        found, [np.tanh(0.49 * z).sum() + np.sum(w**2) + b @ b, np.sum(back * z) * 2 / 0.7, norm]
+    )
+    if N > 1:
+        with pytest.raises(PlatoonError, match="blocks need like="):
+            run([t], par.norm(grads), 0.7)
+
+
+def test_a_block_of_the_wrong_length_is_not_summed():
+    x = pt.dvector()
+    d = par.split(x, par.Partition(N))
+    with pytest.raises(
+        ValueError, match="has length 3 on axis 0, where its place in the tensor has 2"
+    ):
+        run([x], d.like(par.halo(d, 1)[1:]).mean(), np.ones(2 * N))
+    with pytest.raises(ValueError, match="Pass that to map as an operand"):
+        d.map(lambda v: v * x)
+
+
 @pytest.mark.ranks(4)
 def test_a_partition_within_a_group():
     half = WORKER.group(range(R % 2, N, 2))

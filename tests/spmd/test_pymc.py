@@ -17,7 +17,7 @@ import platoon_ops.pymc as ppm
 from channel import PlatoonError
 from models import LENGTH, X, Y
 from oracle import LAST, WORKER, N, R, assert_same
-from platoon_ops.pymc._finished import on_shards
+from platoon_ops.pymc._launching import on_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -81,6 +81,7 @@ def test_a_finished_model_gives_the_serial_gradient(build, repeats):
         assert not any(LENGTH in np.shape(x) for x in data)
 
 
+@pytest.mark.filterwarnings("error:.*XTensor")
 def test_fewer_rows_than_ranks_and_named_axes():
     serial = models.regression(slice(2))
     model = on_shards(lambda model: model, serial, "obs", None, None, ())
@@ -217,7 +218,52 @@ def test_rows_come_back_in_order_or_stay():
     assert np.abs(np.cov(shocks.reshape(-1, LENGTH).T) - np.eye(LENGTH)).max() < 0.35
 
 
+def test_discrete_parameters_and_missing_values():
+    def build(rows, observed):
+        with pm.Model(coords={"obs": np.arange(LENGTH)[rows]}) as model:
+            late = np.arange(LENGTH)[rows] > pm.DiscreteUniform("switch", 0, LENGTH)
+            pm.Normal("y", late * pm.Normal("jump"), observed=observed[rows], dims="obs")
+        return model
+
+    options = {"draws": 8, "tune": 0, "chains": 1, "random_seed": 3, "quiet": True}
+    found, wanted = (
+        pm.sample(model=m, **options) for m in (ppm.distribute(build(OWN, Y)), build(ALL, Y))
+    )
+    for name in ("switch", "jump"):
+        assert_same(found["posterior"][name], wanted["posterior"][name], 1e-8)
+    with warnings.catch_warnings(action="ignore"):
+        serial = build(ALL, np.where(Y > 2, np.nan, Y))
+        model = on_shards(lambda model: model, serial, "obs", None, None, ())
+    point = serial.initial_point() | {"jump": 0.4}
+    assert_same(model.compile_logp()(point), serial.compile_logp()(point), 1e-10)
+
+
+def test_predicting_new_rows():
+    with pm.Model(coords={"obs": np.arange(LENGTH)[OWN]}) as model:
+        x = pm.Data("x", X[OWN, 0], dims="obs")
+        pm.Normal("y", pm.Normal("a") * x, 1e-9, observed=Y[OWN], dims="obs")
+        pm.Normal("gauge", model["a"], observed=[1, 2])
+    model = ppm.distribute(model, replicated=["gauge"])
+    trace = xr.DataTree.from_dict({"posterior": xr.Dataset({"a": (("chain", "draw"), [[2.0]])})})
+    pm.set_data({"x": [R, R + 0.5]}, model, coords={"obs": [2 * R, 2 * R + 1]})
+    found = ppm.sample_posterior_predictive(trace, model, predictions=True, progressbar=False)
+    assert_same(found["predictions"]["y"], [[np.arange(2 * N)]], 1e-6)
+    assert found["predictions"]["gauge"].shape == (1, 1, 2)
+    with pytest.raises(ValueError, match="each shard would draw its own"):
+        ppm.sample_posterior_predictive(trace, model, sample_vars=["a"])
+    with model, pytest.raises(ValueError, match="Add late to the ordinary model"):
+        pm.Potential("late", model["a"])
+
+
 def test_rows_without_labels():
+    with pm.Model() as model:
+        pm.Deterministic("effect", pm.Normal("b") * pm.Data("dose", [0.0, 1.0]))
+        pm.Deterministic("pair", pm.Normal("c", shape=2) + 1)
+        pm.Normal("y", model["effect"], observed=[R, 0])
+    tree = ppm.sample(ppm.distribute(model), chains=1, **SHORT)
+    assert_same(tree["constant_data"]["dose"], [0, 1] * N)
+    assert [tree["posterior"][name].shape[-1] for name in ("effect", "pair")] == [2 * N, 2]
+
     with pm.Model() as model:
         mu = pm.Deterministic("mu", pm.Normal("a") * X[OWN, :2].T)
         pm.Deterministic("twice", 2 * model["a"])
