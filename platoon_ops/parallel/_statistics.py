@@ -45,7 +45,7 @@ def batch_norm(
     """
     d = _with_channels(d, "batch_norm")
     mean, variance = (_per_channel(d, x) for x in moments or channel_moments(d))
-    factor = 1 / pt.sqrt(variance + np.array(epsilon, variance.dtype))
+    factor = 1 / pt.sqrt(variance + np.array(epsilon, np.result_type(variance.dtype, "float32")))
     y = (d.local - mean) * (factor if scale is None else factor * _per_channel(d, scale))
     return d.like(y if shift is None else y + _per_channel(d, shift))
 

@@ -168,9 +168,9 @@ class DistributedTensor:
         dtype = total.dtype if total.dtype.startswith("float") else "float64"
         return total / pt.cast(math.prod(self.shape[k] for k in self._axes(axis)), dtype)
 
-    def transpose(self, *axes: int) -> "DistributedTensor":
+    def transpose(self, *axes: Any) -> "DistributedTensor":
         """Put the axes in this order, or reverse them. Nothing is sent."""
-        order = self._axes(axes or range(self.ndim)[::-1])
+        order = self._axes(np.ravel(axes).tolist() or range(self.ndim)[::-1])
         layout = self._layout.with_axes(self._layout.axes[k] for k in order)
         return DistributedTensor(self.local.transpose(order), layout)
 
