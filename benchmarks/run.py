@@ -1,4 +1,4 @@
-"""Run all benchmarks: ``python benchmarks/run.py``.
+"""Run all benchmarks but the soak and compression: ``python benchmarks/run.py``.
 
 mpi4py loads one MPI a process. For the other library's figures, run this again in an
 environment that has it, or name that environment's Python with ``--also``.
@@ -10,6 +10,13 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+CROWDED = ["--ops", "all_reduce", "--sizes", "8", "4096", "262144", "4194304", "--repeats", "5"]
+CROWDED += ["--rounds", "5"]
+#: These start their ranks themselves.
+PLAIN = [
+    "training", "lstm", "between_hosts", "projection", "model_parallel", "sharded_models",
+    "compile_time",
+]  # fmt: skip
 
 
 def main():
@@ -20,8 +27,9 @@ def main():
         launcher = [python, "-m", "channel.launcher", "-n", "2"]
         for name in ("collectives.py", "under_jax.py"):
             subprocess.run([*launcher, HERE / name], check=True)
-    for name in ("training.py", "lstm.py", "between_hosts.py", "model_parallel.py"):
-        subprocess.run([sys.executable, HERE / name], check=True)
+        subprocess.run([*launcher[:-1], "8", HERE / "collectives.py", *CROWDED], check=True)
+    for name in PLAIN:
+        subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ class TestReader:
 
 def trained_parameters(n, folder, *args):
     """Train on `n` ranks, check that they agree in every bit, and return the parameters."""
-    result = run_job(n, MLP, "--dtype", "float64", "--hidden", 16, "--save", folder, *args)
+    flags = ["--dtype", "float64", "--hidden", 16, "--save", folder, *args]
+    result = run_job(n, MLP, *flags, env={"PYTENSOR_FLAGS": "mode=FAST_COMPILE"})
     assert result.returncode == 0, result.stderr
     ranks = []
     for rank in range(n):
@@ -112,11 +113,12 @@ class TestTraining:
     def serial(cls, tmp_path_factory):
         return trained_parameters(1, tmp_path_factory.mktemp("serial"), *cls.FIFTY_STEPS)
 
-    @pytest.mark.parametrize("n", [2, pytest.param(3, marks=pytest.mark.core), 4])
+    @pytest.mark.parametrize("n", [2, 3, 4])
     def test_any_number_of_ranks_learns_the_same(self, n, serial, tmp_path):
         parallel = trained_parameters(n, tmp_path, *self.FIFTY_STEPS)
         np.testing.assert_allclose(parallel, serial, rtol=0, atol=1e-9)
 
+    @pytest.mark.core
     def test_default_job_learns_the_digits(self):
         result = run_job(2, MLP)
         assert result.returncode == 0, result.stderr

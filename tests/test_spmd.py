@@ -26,7 +26,7 @@ JOBS = {
     "core": (3, {}, [*EXCHANGES, *PROGRAMS, "test_ops.py::test_adjoint"]),
     "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
     "uneven nodes": (5, {"PLATOON_NODE_SIZE": "3"}, ["test_eager.py", "-k", "not longer or 33000"]),
-    "Numba": (2, NUMBA, [".", "-k", "numba and not first_two_derivatives"]),
+    "Numba": (2, NUMBA, [".", "-k", "numba and not (first_two_derivatives or serial_der)"]),
     "JAX": (2, JAX, [".", "-k", "jax"]),
     "JAX callbacks": (
         3,

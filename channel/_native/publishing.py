@@ -3,7 +3,7 @@
 Between cores that share a cache, plain stores win. Between cores that do not (another
 die or socket), each stored line must first be taken from its last reader, and streaming
 to memory is up to six times faster. A hypervisor moves ranks from one case to the other,
-so every so often a plain copy is timed.
+so every so often a copy is made half in each way, and the halves are timed.
 """
 
 from channel._native.language import as_state, copy, fence, helper, routine, state_address, stream
@@ -11,10 +11,7 @@ from channel._native.waiting import now
 
 SMALL_BYTES = 2048
 _UNCACHED_BYTES = 8 << 20
-_SLOW_BYTES_PER_NS = 3
-_OVERHEAD_NS = 150
-#: Copies from one timing to the next. A timing costs little unless streaming is on.
-_PLAIN_TURNS, _STREAMING_TURNS = 8, 100
+_TURNS = 40  #: Copies from one timing to the next.
 
 
 @routine
@@ -33,15 +30,17 @@ def publish_large(dst: int, src: int, size: int) -> int:
     state = as_state(state_address())
     state.copies_to_timing -= 1
     if state.copies_to_timing <= 0:
-        start = now()
-        copy(dst, src, size)
+        half, start = size // 2, now()
+        copy(dst, src, half)
         fence()
-        slow = now() - start > size // _SLOW_BYTES_PER_NS + _OVERHEAD_NS
-        # One slow copy may be a page fault or an interrupt: it takes two in a row.
-        state.slow_copies = min(2, state.slow_copies + 1) if slow else 0
-        turns = _STREAMING_TURNS if state.slow_copies == 2 else _PLAIN_TURNS
-        state.copies_to_timing = 0 if state.slow_copies == 1 else turns
-    elif state.slow_copies == 2:
+        middle = now()
+        copy_past_cache(dst + half, src + half, size - half)
+        # Streaming must win by a quarter, as the reader then has to go to memory.
+        slow = 4 * (middle - start) > 5 * (now() - middle)
+        # One odd timing may be a page fault or an interrupt: a change takes two.
+        state.slow_copies = min(3, state.slow_copies + 1) if slow else max(0, state.slow_copies - 1)
+        state.copies_to_timing = 0 if 0 < state.slow_copies < 3 else _TURNS
+    elif state.slow_copies >= 2:
         copy_past_cache(dst, src, size)
     else:
         copy(dst, src, size)
