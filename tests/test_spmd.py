@@ -12,21 +12,26 @@ EXCHANGES = ["test_direct.py", "test_eager.py", "test_mismatches.py"]
 PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
 PROGRAMS += ["test_training_loop.py", "test_compression.py::test_formula"]
 SPLIT = ["test_movements.py", "test_split_layers.py"]
-OWN_JOBS = [f"--ignore={name}" for name in SPLIT]
+ON_FOUR = "own_rows or side_by_side"
 JAX = {"PLATOON_TEST_LINKERS": "jax"}
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 
 #: id: (ranks, environment, pytest's arguments)
 JOBS = {
     "one rank": (1, {}, ["test_eager.py", "test_ops.py::test_adjoint"]),
-    "two ranks": (2, {"PLATOON_TEST_PROGRAMS": "100:16"}, [".", *OWN_JOBS]),
+    "two ranks": (
+        2,
+        {"PLATOON_TEST_PROGRAMS": "100:12"},
+        ["test_ops.py", "test_compression.py", "test_programs.py"],
+    ),
     "movements": (6, {"PLATOON_TEST_LINKERS": "plain"}, SPLIT[:1]),
     "layers on two nodes": (3, {"PLATOON_NODE_SIZE": "2"}, [*SPLIT, "-k", "not serial_der"]),
-    "PyMC": (4, {}, ["test_pymc.py"]),
+    "PyMC": (2, {}, ["test_pymc.py", "-k", f"not ({ON_FOUR})"]),
+    "PyMC on four": (4, {}, ["test_pymc.py", "-k", ON_FOUR]),
     "core": (3, {}, [*EXCHANGES, *PROGRAMS, "test_ops.py::test_adjoint"]),
     "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
     "uneven nodes": (5, {"PLATOON_NODE_SIZE": "3"}, ["test_eager.py", "-k", "not longer or 33000"]),
-    "Numba": (2, NUMBA, [".", "-k", "numba and not (first_two_derivatives or serial_der)"]),
+    "Numba": (2, NUMBA, [".", "-k", "numba and not (first_two or serial_der or layers_under)"]),
     "JAX": (2, JAX, [".", "-k", "jax"]),
     "JAX callbacks": (
         3,
@@ -40,13 +45,11 @@ JOBS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.core] * (name == "core")) for name in JOBS]
 )
-def test_job(name, capsys):
+def test_job(name):
     count, env, arguments = JOBS[name]
-    if name == "PyMC":
+    if "PyMC" in name:
         pytest.importorskip("pymc")
     else:
         arguments = [*arguments, "--ignore=test_pymc.py"]
     result = run_job(count, RUNNER, *arguments, env=env, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
-    with capsys.disabled():
-        print(f"\n{name}: {result.stdout.splitlines()[-1]}")

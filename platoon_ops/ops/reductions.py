@@ -108,7 +108,7 @@ class Broadcast(ExchangeOp):
         shared = self.related(Kind.REPLICATE).apply(operands.derivatives)
         return [pt.switch(is_root, g, pt.zeros_like(g)) for g in shared]
 
-    def build_dynamic(self, x: Any) -> Any:
+    def _build_dynamic(self, x: Any) -> Any:
         """Broadcast the shapes first, so that the other ranks need not know them."""
         arrays = as_list(x)
         dims = [length for item in arrays for length in tuple(item.shape)]
@@ -169,7 +169,7 @@ def broadcast(
     the number of dimensions. Its gradient is zeros.
     """
     op = Broadcast(root, replicated=replicated, group=group, name=name)
-    return op.build_dynamic(x) if dynamic_shape else op.build(x)
+    return op._build_dynamic(x) if dynamic_shape else op.build(x)
 
 
 def _platoon_builder(op: str) -> Any:

@@ -84,8 +84,9 @@ def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
         return x if group is None or group.size == 1 else all_reduce(x, op, group=group)
 
     fixed = disconnected_grad(z)  # A rank may have no class, and the maximum of none is an error.
-    floor = pt.full_like(fixed.sum(1, keepdims=True), np.finfo(z.dtype).min)
-    z = z - over_classes(pt.concatenate([fixed, floor], 1).max(1, keepdims=True), "max")
+    floor = pt.full_like(fixed.sum(1, keepdims=True), -np.inf)
+    top = over_classes(pt.concatenate([fixed, floor], 1).max(1, keepdims=True), "max")
+    z = z - disconnected_grad(top)
     is_label = pt.eq(pt.shape_padright(d.indices(1), d.ndim - 2), own[:, None])
     sums = over_classes(pt.stack([pt.exp(z).sum(1), pt.switch(is_label, z, 0).sum(1)]), "sum")
     return DistributedTensor(pt.log(sums[0]) - sums[1], rows).mean()

@@ -26,6 +26,8 @@ _APPROXIMATIONS = {"advi": pm.MeanField, "fullrank_advi": pm.FullRank}
 def _run(job: Job, model: Any, ranks: Any, shard_dim: Any, shards: Any, hosts: Any) -> Any:
     if not isinstance(model, DistributedModel):
         return on_shards(job, model, shard_dim, ranks, shards, hosts)
+    if hosts or (ranks or 1) > 1 == place()[1]:
+        raise ValueError("A distributed model has its ranks already. Start them with a launcher.")
     if shards not in (None, model.group.size):
         raise ValueError(f"The model was distributed over {model.group.size} shards, not {shards}.")
     return job(model)
@@ -106,6 +108,7 @@ def sample(
         Where to start the ranks, as for ``channel.run``.
     gather : bool
         False leaves each rank its own rows of the results that have an entry for each row.
+        Ranks that were started here end with the call, so their results always come back whole.
     random_seed : optional
         Rank 0's counts.
     **options
