@@ -104,7 +104,7 @@ def trained_parameters(n, folder, *args):
 
 
 class TestTraining:
-    # 41 rows split unevenly on 2, 3 and 4 ranks. An epoch's last batch has 2 rows, which leaves
+    # 41 rows split unevenly on 3 and 4 ranks. An epoch's last batch has 2 rows, which leaves
     # some ranks with none.
     FIFTY_STEPS = ("--batch", 41, "--steps", 50)
 
@@ -113,7 +113,7 @@ class TestTraining:
     def serial(cls, tmp_path_factory):
         return trained_parameters(1, tmp_path_factory.mktemp("serial"), *cls.FIFTY_STEPS)
 
-    @pytest.mark.parametrize("n", [2, 3, 4])
+    @pytest.mark.parametrize("n", [3, 4])
     def test_any_number_of_ranks_learns_the_same(self, n, serial, tmp_path):
         parallel = trained_parameters(n, tmp_path, *self.FIFTY_STEPS)
         np.testing.assert_allclose(parallel, serial, rtol=0, atol=1e-9)

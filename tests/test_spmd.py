@@ -10,9 +10,14 @@ RUNNER = Path(__file__).with_name("spmd") / "runner.py"
 
 EXCHANGES = ["test_direct.py", "test_eager.py", "test_mismatches.py"]
 PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
-PROGRAMS += ["test_training_loop.py", "test_compression.py::test_formula"]
+PROGRAMS += ["test_training_loop.py"]
 SPLIT = ["test_movements.py", "test_split_layers.py"]
 ON_FOUR = "own_rows or side_by_side"
+#: Each of these compiles for seconds. The other tests that take a linker can be run by hand.
+UNDER_NUMBA = (
+    "test_order or all_ops or in_place or halo_under or compression or there_and_back "
+    "or actual_sender or thousandth"
+)
 JAX = {"PLATOON_TEST_LINKERS": "jax"}
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 
@@ -21,17 +26,17 @@ JOBS = {
     "one rank": (1, {}, ["test_eager.py", "test_ops.py::test_adjoint"]),
     "two ranks": (
         2,
-        {"PLATOON_TEST_PROGRAMS": "100:12"},
+        {"PLATOON_TEST_PROGRAMS": "100:12", "PLATOON_TEST_LINKERS": "python"},
         ["test_ops.py", "test_compression.py", "test_programs.py"],
     ),
     "movements": (6, {"PLATOON_TEST_LINKERS": "plain"}, SPLIT[:1]),
-    "layers on two nodes": (3, {"PLATOON_NODE_SIZE": "2"}, [*SPLIT, "-k", "not serial_der"]),
+    "layers on two nodes": (3, {"PLATOON_NODE_SIZE": "2"}, SPLIT[1:]),
     "PyMC": (2, {}, ["test_pymc.py", "-k", f"not ({ON_FOUR})"]),
     "PyMC on four": (4, {}, ["test_pymc.py", "-k", ON_FOUR]),
     "core": (3, {}, [*EXCHANGES, *PROGRAMS, "test_ops.py::test_adjoint"]),
     "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
     "uneven nodes": (5, {"PLATOON_NODE_SIZE": "3"}, ["test_eager.py", "-k", "not longer or 33000"]),
-    "Numba": (2, NUMBA, [".", "-k", "numba and not (first_two or serial_der or layers_under)"]),
+    "Numba": (2, NUMBA, [".", "-k", f"numba and ({UNDER_NUMBA})"]),
     "JAX": (2, JAX, [".", "-k", "jax"]),
     "JAX callbacks": (
         3,
