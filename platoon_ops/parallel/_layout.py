@@ -110,14 +110,14 @@ class Layout:
             )
         return pt.specify_shape(x, shape)
 
-    def checked(self, x: Variable) -> Variable:
-        """A block whose shape is checked when it is known. A move does that by itself."""
+    def checked(self, x: Variable, result: Variable) -> Variable:
+        """A result of a block, once the block's shape is checked. A move does that by itself."""
         checks = [
             derive(_spans.check_block, x.shape[k], axis.spans, self.position(k), settings=(k,))
             for k, axis in enumerate(self.axes)
             if not axis.is_static
         ]
-        return after(x, *checks) if checks else x
+        return after(result, *checks) if checks else result
 
     def first_copy(self, x: Variable) -> tuple[Variable, "Layout"]:
         """The block and layout without the further copies, on a grid with the tensor's axes."""

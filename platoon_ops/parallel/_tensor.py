@@ -156,7 +156,7 @@ class DistributedTensor:
     def sum(self, axis: Any = None) -> Variable:
         """The sum over some axes or all, as an ordinary tensor, replicated. Copies count once."""
         plain, axes = self._first_copy(), self._axes(axis)
-        total = plain._layout.checked(plain.local).sum(axes)
+        total = plain._layout.checked(plain.local, plain.local.sum(axes))
         if kept := [each for k, each in enumerate(plain._layout.axes) if k not in axes]:
             own = plain._layout.with_axes(kept)
             total = move_locally(total, own, Layout.everywhere(own.partition, own.lengths), "sum")
