@@ -23,6 +23,8 @@ _COTANGENT_ADVICE = (
 
 
 def _largest(values: np.ndarray) -> float:
+    if values.dtype.kind == "c":
+        values = values.astype(complex)  # A complex64's modulus can overflow a float32.
     return float(np.max(np.abs(values), initial=0, where=np.isfinite(values)))
 
 
@@ -34,7 +36,8 @@ def _deviation(array: np.ndarray, source: Site) -> float:
         mine = flat[at : at + _PIECE]
         (first,) = run_collective(source, [mine])
         differs = (mine != first) & ~((mine != mine) & (first != first))
-        scale = max(scale, _largest(first.astype(complex)))
+        if array.dtype.kind in "fc":
+            scale = max(scale, _largest(first))
         if differs.any():
             with np.errstate(all="ignore"):
                 gaps = np.abs(mine[differs].astype(complex) - first[differs])
