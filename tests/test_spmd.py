@@ -12,7 +12,7 @@ EXCHANGES = ["test_direct.py", "test_eager.py", "test_mismatches.py"]
 PROGRAMS = ["test_gradients.py", "test_order.py", "test_programs.py", "test_rules.py"]
 PROGRAMS += ["test_training_loop.py"]
 SPLIT = ["test_movements.py", "test_split_layers.py"]
-ON_FOUR = "own_rows or side_by_side"
+ON_FOUR = "own_rows or side_by_side or sees_a_drift"
 #: Each of these compiles for seconds. The other tests that take a linker can be run by hand.
 UNDER_NUMBA = (
     "test_order or all_ops or in_place or halo_under or compression or there_and_back "

@@ -27,15 +27,26 @@ def _drifted(own: float, mean: float) -> None:
 
 @kernel
 def _in_step(own: np.ndarray, total: np.ndarray, count: int, tolerance: float) -> np.ndarray:
-    mine, mean = float(own.item()), total.item() / count
-    if np.isfinite(mean) and abs(mean - mine) > tolerance * (abs(mine) + 1):
+    mine, mean = float(own[0]), float(total[0]) / count
+    if np.isfinite(mean) and max(abs(mean - mine), abs(total[1])) > tolerance * (abs(mean) + 1):
         with numba.objmode():
             _drifted(mine, mean)
     return np.array(True)
 
 
+def step_marks(number: Variable, rank: int, count: int) -> Variable:
+    """What a rank adds to the sum that :func:`checked_in_step` reads.
+
+    A rank that has drifted can still sit on the mean. So the number also goes in with a weight;
+    the weights cancel, and all ranks see it when the weighted numbers do not.
+    """
+    weights = np.sqrt(np.arange(count))
+    weight = weights[rank] / weights.sum() if rank else -1
+    return number * np.array([1, weight], number.dtype)
+
+
 def checked_in_step(x: Variable, own: Variable, total: Variable, count: int) -> Variable:
-    """``x``, once this rank's number has turned out to be the ranks' mean, to rounding."""
+    """``x``, once the ranks' numbers have turned out to be the same, to rounding."""
     tolerance = float(np.finfo(own.dtype).eps) ** 0.6
     check = KernelOp(_in_step, (count, tolerance), [pt.TensorType("bool", ())])
     return after(x, check(own, total))

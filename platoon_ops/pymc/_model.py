@@ -18,7 +18,7 @@ from channel._group import Group
 from platoon_ops.ops.markers import replicate
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.ops.stamps import new_stamp, standing_for
-from platoon_ops.pymc._guards import NotDistributed, checked_in_step
+from platoon_ops.pymc._guards import NotDistributed, checked_in_step, step_marks
 
 
 def plain(x: Variable) -> Variable:
@@ -123,7 +123,9 @@ class DistributedModel(pm.Model):
             entering = {v: typed_like(v, x) for v, x in zip(values, marked, strict=True)}
             totals = graph_replace(totals, entering, strict=False)
             # This also keeps a rank with no rows in the backward exchange.
-            own = pt.add(*(x.sum().astype(pytensor.config.floatX) for x in marked), 0)
+            dtype = pytensor.config.floatX
+            number = pt.add(*(x.sum().astype(dtype) for x in marked), 0).astype(dtype)
+            own = step_marks(number, self.group.rank or 0, count)
             *totals, total = all_reduce(
                 [*totals, own], replicated=True, group=self.group, name="logp"
             )

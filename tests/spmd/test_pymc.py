@@ -165,15 +165,22 @@ def test_models_that_differ_are_refused(prior, text):
 
 
 @pytest.mark.ranks(2)
+def test_every_rank_sees_a_drift():
+    model = ppm.distribute(models.regression(OWN))
+    logp, point = model.compile_logp(), model.initial_point()
+    logp(point)
+    on_the_mean = {0: -1, N - 1: 1}.get(R, 0)
+    for drift in (R, on_the_mean, R == 1):
+        with pytest.raises(PlatoonError, match="drifted out of step"):
+            logp(point | {"beta": np.full(3, 1e-6 * drift)})
+
+
+@pytest.mark.ranks(2)
 def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="Ranks 0 and 1 hold the same rows of y"):
         model = ppm.distribute(models.regression(ALL))
     with pytest.raises(PlatoonError, match="copy of a distributed model"):
         model.copy().compile_dlogp()
-    logp, point = model.compile_logp(), model.initial_point()
-    logp(point)
-    with pytest.raises(PlatoonError, match="drifted out of step"):
-        logp(point | {"beta": np.full(3, 1e-6 * R)})
     with pytest.raises(PlatoonError, match="use one seed"):
         pm.sample(5, model=model, chains=1, random_seed=R, quiet=True)
     with pytest.raises(PlatoonError, match="the data of rank 1 differs"):
