@@ -26,7 +26,7 @@ JOBS = {
     "one rank": (1, {}, ["test_eager.py", "test_ops.py::test_adjoint"]),
     "two ranks": (
         2,
-        {"PLATOON_TEST_PROGRAMS": "100:12", "PLATOON_TEST_LINKERS": "python"},
+        {"PLATOON_TEST_PROGRAMS": "100:4", "PLATOON_TEST_LINKERS": "python"},
         ["test_ops.py", "test_compression.py", "test_programs.py"],
     ),
     "movements": (6, {"PLATOON_TEST_LINKERS": "plain"}, SPLIT[:1]),

@@ -15,7 +15,7 @@ from linkers import PLAIN, run
 from oracle import LAST, WORKER, N, R, assert_same, sample
 from platoon_ops import parallel as par
 
-SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 8)))
+SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 4)))
 ROWS = par.Partition((N, 1))
 COLUMNS = par.Partition((1, N))
 

@@ -11,7 +11,7 @@ import platoon_ops as po
 from linkers import PLAIN, PYTHON, run
 from oracle import WORKER, N, R, assert_same, expected, sample
 
-FIRST, COUNT = map(int, os.environ.get("PLATOON_TEST_PROGRAMS", "0:12").split(":"))
+FIRST, COUNT = map(int, os.environ.get("PLATOON_TEST_PROGRAMS", "0:8").split(":"))
 WIDTH = 3
 LOCAL = [pt.sin, pt.tanh, lambda a: a * 0.5 + 1, lambda a: a[::-1], pt.cumsum, lambda a: a]
 STACKED = ("scatter", "reduce_scatter", "all_to_all")

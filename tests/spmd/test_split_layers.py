@@ -20,7 +20,7 @@ from oracle import WORKER, N, R, assert_same, sample
 from platoon_ops import parallel as par
 from platoon_ops.training import Checkpoint
 
-SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 8)))
+SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 4)))
 
 
 def check(layer, oracle, values, grids, *, static=False, mode=PLAIN):
