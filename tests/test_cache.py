@@ -1,5 +1,7 @@
 """Compiled graphs are native, and stay in Numba's disk cache."""
 
+import pytest
+
 from jobs import run_job
 
 SCRIPT = """
@@ -18,6 +20,7 @@ print(sum(function.vm.jit_fn.stats.cache_hits.values()))
 """
 
 
+@pytest.mark.core
 def test_a_cold_shared_cache_then_serves_an_edited_script(tmp_path):
     path, cache = tmp_path / "job.py", tmp_path / "cache"
     env = {"PYTENSOR_FLAGS": f"base_compiledir={cache}"}

@@ -175,7 +175,7 @@ def test_the_minibatch_example(tmp_path):
     assert "equal NumPy's" in run_example(tmp_path, "minibatches", "sum", "-c", "--rows 2000")
 
 
-@pytest.mark.parametrize("flag", ["", "--synchronous"])
+@pytest.mark.parametrize("flag", ["", pytest.param("--synchronous", marks=pytest.mark.slow)])
 def test_the_lstm_example_learns(tmp_path, flag):
     flags = ["-c", "--max-samples 9000 --validate-every 4000", "-w", f"--width 24 {flag}"]
     output = run_example(tmp_path, "lstm", "lstm", *flags)

@@ -38,6 +38,7 @@ def test_pygpu_contexts_and_arrays(tmp_path):
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
     launcher = [python, "-m", "channel.launcher", "-n", 2, "-D"]
     env = {"PYTHONPATH": ROOT, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    env["POCL_KERNEL_CACHE"] = 0  # So that the ranks build their kernels in separate folders.
     assert "passed" in succeeded(Job([*launcher, "opencl0:0", CHECKS, "pygpu"], env)).stdout
     missing = Job([*launcher, "opencl9:9", CHECKS, "pygpu"], env).finish()
     assert "cannot open the device opencl9:9" in missing.stderr
@@ -107,6 +108,7 @@ def test_the_gpu_command_skips_with_a_reason():
     assert result.stdout == "Skipped: no NVIDIA GPU is visible.\n"
 
 
+@pytest.mark.slow
 def test_the_main_job_under_jax(tmp_path):
     results = []
     for n, mode in ((1, "FAST_COMPILE"), (2, "JAX"), (3, "JAX")):

@@ -187,6 +187,7 @@ def test_too_little_shared_memory_falls_back_with_one_warning(script):
     assert result.stderr.count("Shared memory is off") == 1
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements(script):
     path = script("""
         import resource

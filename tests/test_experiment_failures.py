@@ -43,16 +43,21 @@ class Tidiness:
 
     def check(self):
         assert not [p for p in self.temporary.rglob("*") if p.is_socket() or "platoon" in p.name]
-        mapped = ""
+        # Another test's job may be making or removing a segment just now.
+        deadline = time.monotonic() + 10
+        while (left := self.orphaned_segments()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        assert not left
+
+    def orphaned_segments(self):
+        new, mapped = set(os.listdir("/dev/shm")) - self.before, ""
         for process in psutil.pids():  # Those of other jobs are none of ours.
             try:
                 with open(f"/proc/{process}/maps") as maps:
                     mapped += maps.read()
             except OSError:
                 continue
-        assert not [
-            name for name in set(os.listdir("/dev/shm")) - self.before if name not in mapped
-        ]
+        return [name for name in new if name not in mapped]
 
 
 @pytest.mark.parametrize(

@@ -113,12 +113,11 @@ class TestTraining:
     def serial(cls, tmp_path_factory):
         return trained_parameters(1, tmp_path_factory.mktemp("serial"), *cls.FIFTY_STEPS)
 
-    @pytest.mark.parametrize("n", [3, 4])
+    @pytest.mark.parametrize("n", [3, pytest.param(4, marks=pytest.mark.slow)])
     def test_any_number_of_ranks_learns_the_same(self, n, serial, tmp_path):
         parallel = trained_parameters(n, tmp_path, *self.FIFTY_STEPS)
         np.testing.assert_allclose(parallel, serial, rtol=0, atol=1e-9)
 
-    @pytest.mark.core
     def test_default_job_learns_the_digits(self):
         result = run_job(2, MLP)
         assert result.returncode == 0, result.stderr

@@ -58,7 +58,7 @@ def test_started_ranks_know_the_variables_in_the_options(monkeypatch):
     [
         ("cores=2, random_seed=1, nuts_sampler='pymc'", ["child process of a rank"]),
         ("cores=2, random_seed=1", ["on another thread", "out of step", "use one seed"]),
-        ("cores=1, random_seed=rank", ["use one seed"]),
+        pytest.param("cores=1, random_seed=rank", ["use one seed"], marks=pytest.mark.slow),
     ],
 )
 def test_what_would_hang_ends_at_once(tmp_path, options, causes):
