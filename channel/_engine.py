@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from channel._records import SPARE_BLOCKS, STATE
 from channel._sites import PROGRAM_TABLE
 
@@ -36,6 +38,15 @@ def folder_lock(folder: str | os.PathLike[str]) -> Iterator[None]:
         yield
 
 
+def _keep_small_results_on_the_heap() -> None:
+    """Drop one large array: glibc then keeps up to twice as much free memory for reuse.
+
+    Until a program happens to do so, each result of around 1 MiB has its pages faulted in
+    afresh, which takes several times as long as the exchange.
+    """
+    np.empty(4 << 20, np.uint8)
+
+
 @functools.cache
 def load_engine() -> Engine:
     from channel._events import handle_event
@@ -44,6 +55,7 @@ def load_engine() -> Engine:
     with folder_lock(os.path.dirname(__file__)):  # One rank compiles; the others then read.
         entry = importlib.import_module("channel._native.entry")
         importlib.import_module("channel._native.results")
+    _keep_small_results_on_the_heap()
     STATE.hook = id(handle_event)
     STATE.programs = ctypes.addressof(PROGRAM_TABLE)
     STATE.spare_blocks = ctypes.addressof(_SPARE_BLOCKS)

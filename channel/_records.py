@@ -15,7 +15,7 @@ SCRATCH_BYTES = 1 << 20  #: The largest piece that is received between nodes and
 CARRY_BYTES = 32 << 10  #: An all-reduce up to this size travels with its header.
 RING_CELLS = 16  #: Fragments of messages that may lie between two ranks of a node.
 PROGRAM_CACHE = 1024  #: Entries of the table that finds a compiled function's sites.
-SPARE_BLOCKS = 2  #: Dropped large results that are kept for reuse.
+SPARE_BLOCKS = 4  #: Dropped large results kept for reuse. Numba drops each up to two ops late.
 
 NOBODY = -1
 ANYONE = -2

@@ -2,7 +2,7 @@
 
 Faulting in a fresh large array takes longer than filling it from another rank, and
 ``malloc`` hands large blocks back to the system at once. So large results are mapped
-on huge pages, and the last two that were dropped are kept for the next. They are
+on huge pages, and the last few that were dropped are kept for the next. They are
 marked free meanwhile: the system takes them back when it needs memory.
 """
 
