@@ -15,6 +15,7 @@ SPLIT = ["test_movements.py", "test_split_layers.py"]
 #: Each of these compiles for seconds. The other tests that take a linker can be run by hand.
 UNDER_NUMBA = "test_order or all_ops or in_place or halo_under or actual_sender"
 MORE_UNDER_NUMBA = "compression or there_and_back or thousandth"
+ON_FOUR = "sees_a_drift or side_by_side or (own_rows and regression)"
 JAX = {"PLATOON_TEST_LINKERS": "jax"}
 NUMBA = {"PLATOON_TEST_LINKERS": "numba"}
 
@@ -32,7 +33,7 @@ JOBS = {
     "movements": (6, {"PLATOON_TEST_LINKERS": "plain"}, SPLIT[:1]),
     "layers on two nodes": (3, {"PLATOON_NODE_SIZE": "2"}, SPLIT[1:]),
     "PyMC": (2, {}, ["test_pymc.py"]),
-    "PyMC chains": (4, {}, ["test_pymc.py", "-k", "sees_a_drift or side_by_side"]),
+    "PyMC chains": (4, {}, ["test_pymc.py", "-k", ON_FOUR]),
     "PyMC on four": (4, {}, ["test_pymc.py"]),
     "core": (3, {}, [*EXCHANGES, *PROGRAMS, "test_ops.py::test_adjoint"]),
     "plain MPI": (3, {"PLATOON_TRANSPORT": "mpi"}, EXCHANGES),
