@@ -3,6 +3,7 @@
 from channel._native.blocks import aligned, block_bytes, gives, layout_of, part_of, splits
 from channel._native.boxes import box_length, box_of
 from channel._native.folds import combine
+from channel._native.halves import reduce_in_halves
 from channel._native.language import address, as_team, copy, helper, load, routine, zero
 from channel._native.moves import elements_sent, move_across_nodes, move_on_node
 from channel._native.network import agree, along_tree, halve_and_double, pairwise
@@ -20,7 +21,7 @@ from channel._records import (
     Team,
 )
 
-#: From here on, three or more ranks each reduce one slice, which keeps the traffic flat.
+#: From here on, the ranks each reduce one slice, which keeps the traffic flat.
 _SLICE_BYTES = 32 << 10
 
 
@@ -157,7 +158,7 @@ def across_nodes(lane: Lane, team: Team, call: Call, kind: int, fold: int, root:
 @routine
 def collective(lane: Lane, site: Site, call: Call) -> int:
     """Run one collective on a lane."""
-    write_header(lane, site, call)
+    fits = write_header(lane, site, call)
     team = as_team(site.team)
     kind, root = site.kind, site.root
     fold = Fold.SUM.value if site.fold == Fold.MEAN else site.fold
@@ -165,7 +166,9 @@ def collective(lane: Lane, site: Site, call: Call) -> int:
         status = across_nodes(lane, team, call, kind, fold, root)
     elif kind == Kind.MOVE:
         status = move_on_node(lane, team, part_of(call, 0), root)
-    elif kind == Kind.ALL_REDUCE and team.size > 2 and _total_bytes(call) >= _SLICE_BYTES:
+    elif fits and kind == Kind.ALL_REDUCE and team.size > 1 and _total_bytes(call) >= _SLICE_BYTES:
+        if team.size == 2:
+            return reduce_in_halves(lane, team, call, site.fold)
         status = on_node(lane, team, call, Kind.REDUCE_SCATTER, fold, 0, team.size)
         status = status or on_node(lane, team, call, Kind.ALL_GATHER, fold, 0, team.size)
     else:

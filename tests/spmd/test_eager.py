@@ -60,6 +60,27 @@ def test_every_dtype(dtype, op):
     assert_same(result, wanted, 1e-3 if op == "mean" else 1e-14)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("op", ["sum", "prod", "max", "min", "mean"])
+def test_long_ragged_lists_between_two_ranks(op):
+    """Two ranks reduce halves, which must meet wherever an array or a slot ends."""
+    if R not in (0, LAST):
+        return
+    rng, pair = np.random.default_rng(0), WORKER.group([LAST, 0])
+    dtypes = [d for d in DTYPES if op not in ("max", "min") or "complex" not in d]
+    for dtype in dtypes:
+        edges = np.array([0, 64, 128, 8 << 10, 512 << 10, 1 << 20]) // np.dtype(dtype).itemsize
+        counts = np.maximum(0, rng.permutation([*edges, *edges]) + rng.integers(-1, 2, 12))
+        kinds = [dtype if index % 4 else rng.choice(dtypes) for index in range(12)]
+        arrays = [
+            [sample(r, count, kind, seed) for r in pair.ranks]
+            for seed, (count, kind) in enumerate(zip(counts, kinds, strict=True))
+        ]
+        results = WORKER.all_reduce([xs[pair.rank] for xs in arrays], op, group=pair)
+        for result, xs in zip(results, arrays, strict=True):
+            np.testing.assert_array_equal(result, expected("all_reduce", xs, pair.rank, op))
+
+
 @pytest.mark.parametrize("count", [3, 70_001])
 def test_all_ranks_get_the_same_bits(count):
     results = WORKER.all_gather(WORKER.all_reduce(sample(R, count).astype("float32") * 10.0**R))

@@ -45,6 +45,17 @@ def test_an_array_is_left_alone(count):
     assert (values == 1).all()
 
 
+@pytest.mark.parametrize("count", [3, 200_001])
+def test_two_ranks_agree_again_whichever_ways_their_sizes_took(count):
+    pair = WORKER.group([0, LAST]) if R in (0, LAST) else None
+    if pair:
+        values = np.ones(count if ODD else 200_000)
+        with pytest.raises(PlatoonError, match="Shapes must agree"):
+            WORKER.all_reduce(values, "sum", values, group=pair)
+        assert (values == 1).all()
+        assert (WORKER.all_reduce(np.full(200_000, R), group=pair) == LAST).all()
+
+
 @pytest.mark.parametrize(
     ("odd", "usual", "words"),
     [
