@@ -31,16 +31,25 @@ RATE = "1gbit"
 
 
 def measure():
-    """On the ranks: the microseconds of one more all-reduce in a graph, for each size."""
-    import collectives as c
+    """On the ranks: the microseconds of one more all-reduce in a graph, for each size.
 
-    chains = {n: c.compile_chain("all_reduce", n, False) for n in (1, c.SHORT_CHAIN, c.LONG_CHAIN)}
+    Two ranks of one host have a faster way than eight, so there the eight's two steps are timed.
+    That errs on the slow side, since they do not work in place here.
+    """
+    import collectives as c
+    import platoon_ops as po
+
+    def in_slices(x):
+        return po.all_gather(po.reduce_scatter(x.reshape((2, -1)))).ravel()
+
+    c.OPS["in slices"] = (False, True, in_slices, None)
+    on_one_host = c.Worker().local_size == c.COMM.size
     times = []
     for size in SIZES:
-        length, x = (
-            c.SHORT_CHAIN if size > 32 << 10 else c.LONG_CHAIN,
-            [np.ones(size // 4, "f") * 0],
-        )
+        large, x = size > 32 << 10, [np.ones(size // 4, "f") * 0]
+        name = "in slices" if large and on_one_host else "all_reduce"
+        length = c.SHORT_CHAIN if large else c.LONG_CHAIN
+        chains = {n: c.compile_chain(name, n, False) for n in (1, length)}
         rounds = [
             [c.seconds(chains[n], x, 1) for n in (1, length)] for _ in range(4 + 40 * (size < 1e5))
         ]

@@ -1,7 +1,8 @@
 """A large all-reduce between two ranks of a node, each of which reduces half.
 
 A rank writes its result over the term that it has just read from the other's slot. So
-every cache line carries data both ways, and none is fetched only to be overwritten.
+every cache line carries data both ways, and none is fetched only to be overwritten. That
+also beats streaming stores between cores that share no cache.
 """
 
 from channel._native.blocks import part_of
@@ -52,7 +53,10 @@ def _walk(
 
 @routine
 def reduce_in_halves(lane: Lane, team: Team, call: Call, fold: int) -> int:
-    """One slot serves all steps: the other rank has left it before its results are collected."""
+    """Run an all-reduce whose header has no veto, and which has data.
+
+    One slot serves all steps: the other rank has left it before its results are collected.
+    """
     status = claim_slots(lane, team)
     own, other = next_slot(lane), 1 - team.rank
     stage, index, at = _LEND, 0, 0
