@@ -12,12 +12,31 @@ import pytest
 from channel import PlatoonError
 from channel._devices.arrays import give_back, take_in
 from channel._devices.cuda import choose_transport
+from channel._devices.xla_layout import is_known_layout
 from experiments import LAUNCHER, succeeded
 from jobs import Job, run_job
 
 ROOT = Path(__file__).parents[1]
 CHECKS = ROOT / "tests" / "gpu" / "checks.py"
 DEBIAN_PYTHON = "/usr/bin/python3"
+
+
+@pytest.mark.core
+def test_native_calls_need_xlas_layout_and_not_its_minor_version():
+    import jax
+
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    assert is_known_layout(header), "Else the JAX tests would run as callbacks only."
+    for old, new, known in [
+        ("XLA_FFI_API_MINOR ", "XLA_FFI_API_MINOR 9", True),
+        ("XLA_FFI_Attrs attrs;", "XLA_FFI_Attrs attrs; int added;", True),
+        ("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1", False),
+        ("XLA_FFI_Args args;", "int added; XLA_FFI_Args args;", False),
+        ("void** args;", "void** args; int added;", False),
+        ("struct XLA_FFI_Buffer {", "struct XLA_FFI_Array {", False),
+    ]:
+        assert old in header
+        assert is_known_layout(header.replace(old, new)) == known, new
 
 
 def test_jax_arrays_stay_on_their_device():

@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from channel._calls import (
     run_message,
 )
 from channel._devices.arrays import cupy
+from channel._devices.xla_layout import is_known_layout
 from channel._engine import folder_lock, load_engine
 from channel._events import LAST_ERROR
 from channel._exits import WAITING_FOR_XLA
@@ -38,7 +39,6 @@ from channel._records import Kind, Phase
 from channel._sites import Site
 
 _TARGET = "platoon_exchange"
-_NEWEST_KNOWN_API = (0, 5)
 _TOKEN = jax.ShapeDtypeStruct((), np.int32)
 _ROUTE = jax.ShapeDtypeStruct((8,), np.int32)
 
@@ -47,12 +47,13 @@ _ROUTE = jax.ShapeDtypeStruct((8,), np.int32)
 def _has_native_call() -> bool:
     """Register the handler, if XLA's structures are the ones that it was written for."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
-    found = (
-        re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header.read_text())
-        if header.exists()
-        else []
-    )
-    if not found or tuple(map(int, found)) > _NEWEST_KNOWN_API:
+    if not (header.exists() and is_known_layout(header.read_text())):
+        warnings.warn(
+            f"platoon-ops does not know the foreign function interface of JAX {jax.__version__}, "
+            "so each exchange is a Python callback, which is slower. An earlier JAX avoids that.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
         return False
     load_engine()
     with folder_lock(Path(__file__).parents[1]):
