@@ -10,6 +10,7 @@ Where h is no power of two, the hosts past one hand their data over and get it b
 """
 
 import argparse
+import functools
 import json
 import math
 import subprocess
@@ -44,12 +45,12 @@ def measure():
 
     c.OPS["in slices"] = (False, True, in_slices, None)
     on_one_host = c.Worker().local_size == c.COMM.size
-    times = []
+    chain, times = functools.cache(c.compile_chain), []
     for size in SIZES:
         large, x = size > 32 << 10, [np.ones(size // 4, "f") * 0]
         name = "in slices" if large and on_one_host else "all_reduce"
         length = c.SHORT_CHAIN if large else c.LONG_CHAIN
-        chains = {n: c.compile_chain(name, n, False) for n in (1, length)}
+        chains = {n: chain(name, n, False) for n in (1, length)}
         rounds = [
             [c.seconds(chains[n], x, 1) for n in (1, length)] for _ in range(4 + 40 * (size < 1e5))
         ]

@@ -47,8 +47,8 @@ def test_an_array_is_left_alone(count):
 
 @pytest.mark.parametrize("count", [3, 200_001])
 def test_two_ranks_agree_again_whichever_ways_their_sizes_took(count):
-    pair = WORKER.group([0, LAST]) if R in (0, LAST) else None
-    if pair:
+    if R in (0, LAST):
+        pair = WORKER.group([0, LAST])
         values = np.ones(count if ODD else 200_000)
         with pytest.raises(PlatoonError, match="Shapes must agree"):
             WORKER.all_reduce(values, "sum", values, group=pair)
