@@ -1,7 +1,7 @@
 """Find a slow inclusion in the ground from waves that have crossed it: full-waveform inversion.
 
-    platoon-launcher -n 2 examples/wave.py
-    platoon-launcher -n 2 examples/wave.py --explain
+    platoon-launcher -n 2 examples/wave_inversion.py
+    platoon-launcher -n 2 examples/wave_inversion.py --explain
 
 The simulation and its gradient are plain PyTensor, written for one process. ``shard={speed: 0}``
 gives each rank some rows of the ground, and a time step then exchanges only their edges.
