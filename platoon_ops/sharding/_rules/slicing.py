@@ -56,6 +56,7 @@ class Range:
     is_full: bool = False
     #: It leaves out only a fixed number of entries at each end.
     is_near_full: bool = False
+    is_reversal: bool = False  #: It is ``[::-1]``, as in the gradient of ``cumsum``.
 
     @classmethod
     def of(cls, part: slice, axis: int, length: Length, graph: Analysis) -> "Range":
@@ -63,7 +64,9 @@ class Range:
         first, last = (None if x is None else graph.scalar(x) for x in (part.start, part.stop))
         step = 1 if part.step is None else graph.scalar(part.step).known
         if step is None or step <= 0:
-            return cls(axis, ZERO, _backward_count(first, last, step, length), -1)
+            count = _backward_count(first, last, step, length)
+            is_reversal = step == -1 and first is None and last is None
+            return cls(axis, ZERO, count, -1, is_reversal=is_reversal)
         if last is not None and graph.equalities.same(last, length):
             last = None
         start = ZERO if first is None or first == ZERO else computed(_bound, first, length)
@@ -88,7 +91,8 @@ class Range:
         return here.cuts.under(wanted, held, self.start, self.count, self.step)
 
     def result_cut(self, here: Lowering, mesh_axes: MeshAxes) -> tuple[Cut, bool]:
-        return self.kept(here, here.cut_of(0, self.axis, mesh_axes)[0]), True
+        held = here.cut_of(0, self.axis, mesh_axes)[0]
+        return held if self.is_reversal else self.kept(here, held), True
 
 
 def ranges_of(node: Apply, index: Sequence[Any], graph: Analysis) -> dict[int, Range]:
@@ -118,7 +122,9 @@ def _subtensor(op: Subtensor, node: Apply, graph: Analysis) -> Signature:
     def lower(here: Lowering) -> list[Variable]:
         index, windows, summed = full_index(node, here.inputs(1)), {}, []
         for axis, cut in sorted(here.split.items()):
-            if axis in cut_short:
+            if axis in ranges and ranges[axis].is_reversal:
+                windows[axis] = cut.derived(here.length(shape[axis]) - cut.extents[:, ::-1])
+            elif axis in cut_short:
                 windows[axis] = cut_short[axis].under(
                     here, cut, here.cut_of(0, axis, cut.mesh_axes)[0]
                 )
@@ -131,7 +137,7 @@ def _subtensor(op: Subtensor, node: Apply, graph: Analysis) -> Signature:
         x = here.window(0, windows, is_halo=all(cut_short[axis].is_near_full for axis in windows))
         return [x[tuple(index)].sum(summed, dtype=x.dtype) if summed else x[tuple(index)]]
 
-    whole = {axis for axis, each in ranges.items() if each.step < 0}
+    whole = {axis for axis, each in ranges.items() if each.step < 0 and not each.is_reversal}
     if node.inputs[0].dtype == "bool":
         whole |= set(range(len(shape))) - set(ranges)
     return Signature(
