@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.gradient import DisconnectedGrad
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
@@ -14,6 +15,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.basic import Split
 from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.subtensor import IncSubtensor, indices_from_subtensor
 from pytensor.tensor.type import DenseTensorType
 
 from platoon_ops._compat.pytensor import derivative_overrides, is_lazy
@@ -94,6 +96,8 @@ def inline_inner_graphs(
             results = inline_inner_graphs(open_graph(node.op, inputs)[1], differentiable, inputs)
             for inner in toposort(results, blockers=inputs):
                 _like(node.outputs[0], inner.outputs[0])
+        elif isinstance(node.op, DisconnectedGrad) and not differentiable:
+            results = inputs  # Its readers then share their exchanges with those of its input.
         else:
             results = (
                 stabilised(node, inputs) or _simplified(node, inputs) or copy_node(node, inputs)
@@ -123,12 +127,33 @@ def _simplified(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         results = [inputs[0].reshape(shape)]
     elif isinstance(op, Split) and (axis := constant_axis(node, 1)) is not None:
         results = _as_slices(inputs[0], axis, [inputs[-1][k] for k in range(len(node.outputs))])
+    elif isinstance(op, IncSubtensor) and (write := _forward_write(op, *inputs)) is not None:
+        results = [write]
     elif is_lazy(op) and (count := len(node.outputs)) > 1:
         results = [pytensor.ifelse(inputs[0], *inputs[1 + k :: count]) for k in range(count)]
     else:
         return None
     pairs = zip(node.outputs, results, strict=True)
     return [_like(old, old.type.filter_variable(new)) for old, new in pairs]
+
+
+def _is_reversal(part: slice) -> bool:
+    is_open = part.start is None and part.stop is None
+    return is_open and isinstance(part.step, Constant) and part.step.data == -1
+
+
+def _forward_write(
+    op: IncSubtensor, x: Variable, y: Variable, *indices: Variable
+) -> Variable | None:
+    """Turn ``x[::-1].inc(y)``, the gradient of a reversal, into ``x[:].inc(y[::-1])``."""
+    index = indices_from_subtensor(indices, op.idx_list)
+    if y.ndim != x.ndim or not all(isinstance(part, slice) for part in index):
+        return None
+    if not any(map(_is_reversal, index)):
+        return None
+    target = tuple(slice(0, None) if _is_reversal(part) else part for part in index)
+    source = tuple(part if _is_reversal(part) else slice(None) for part in index)
+    return pt.inc_subtensor(x[target], y[source], set_instead_of_inc=op.set_instead_of_inc)
 
 
 def constant_axis(node: Apply, index: int) -> int | None:
