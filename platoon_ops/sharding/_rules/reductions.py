@@ -178,20 +178,38 @@ if hasattr(special, "LogSumExp"):  # An early PyTensor has no op for it.
     rule.register(special.LogSumExp, _log_sum_exp)
 
 
+def _product_of_first(rows: Variable, count: int) -> Variable:
+    """``rows[:count].prod(0)`` by multiplying pairs, since ``prod`` has one derivative only."""
+    length = 1 << (rows.type.shape[0] - 1).bit_length()  # The next power of two.
+    rows = padded(rows, 0, 1, length - rows.type.shape[0])
+    # A rank that needs none of the rows must still take part in their gradient's exchange.
+    counts = pt.shape_padright(np.arange(length) < count, rows.ndim - 1)
+    rows = pt.switch(counts, rows, np.ones((), rows.dtype))
+    while length > 1:
+        length //= 2
+        rows = rows[:length] * rows[length:]
+    return rows[0]
+
+
 @rule.register
 def _cumulative(op: CumOp, node: Apply, graph: Analysis) -> Signature:
     """Each rank goes on from the total of the blocks before its own."""
     labels, axis = range(node.inputs[0].ndim), op.axis
-    reduction = "sum" if op.mode == "add" else "prod"
 
     def lower(here: Lowering) -> list[Variable]:
         x = here.input(0)
         if axis not in here.split:
             return [op(x)]
-        cut, own = here.split[axis], getattr(x, reduction)(axis, keepdims=True)
+        cut, running = here.split[axis], op(x)
+        if op.mode == "add":
+            own = x.sum(axis)
+        else:  # The last running product, or 1 if the block is empty.
+            leading = [slice(None)] * axis
+            own = padded(running[(*leading, slice(-1, None))], axis, 1)[(*leading, 0)]
         totals = here.resharder.stacked(own, cut.mesh_axes, here.where, replicated=False)
-        before = getattr(totals[: cut.position], reduction)(axis=0)
-        return [op(x) + before if reduction == "sum" else op(x) * before]
+        if op.mode == "add":
+            return [running + pt.expand_dims(totals[: cut.position].sum(0), axis)]
+        return [running * pt.expand_dims(_product_of_first(totals, cut.position), axis)]
 
     whole = {axis} if node.outputs[0].dtype == "bool" else set()
     return Signature([labels], [labels], whole=whole, lower=lower, is_built_once=True)
