@@ -9,7 +9,9 @@ from pytensor.sparse import math as sparse_math
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.fft import IRFFTOp, RFFTOp
 from pytensor.tensor.math import Dot
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from platoon_ops.ops.consume import after
 from platoon_ops.sharding._analysis import Analysis
 from platoon_ops.sharding._lengths import where
 from platoon_ops.sharding._lowering import Lowering, padded
@@ -44,6 +46,7 @@ def _blockwise(op: Blockwise, node: Apply, graph: Analysis) -> Signature:
     outputs = list(map(labels, node.outputs, op.outputs_sig))
     if isinstance(op.core_op, Dot):
         return Signature(inputs, outputs)
+    is_lookup = isinstance(op.core_op, AdvancedSubtensor)
 
     def lower(here: Lowering) -> list[Variable]:
         """Except under Numba an empty batch is an error, so a rank without work gets a dummy."""
@@ -55,15 +58,20 @@ def _blockwise(op: Blockwise, node: Apply, graph: Analysis) -> Signature:
             index[axis] = slice(size)
             for k, x in enumerate(blocks):
                 if inputs[k][axis] is not None:
-                    blocks[k] = padded(
-                        x, axis, _harmless(x, len(op.inputs_sig[k])), where(size < 1, 1, 0)
-                    )
-        return [out[tuple(index)] for out in op.make_node(*blocks).outputs]
+                    dummy = 0 if is_lookup else _harmless(x, len(op.inputs_sig[k]))
+                    blocks[k] = padded(x, axis, dummy, where(size < 1, 1, 0))
+        results = op.make_node(*blocks).outputs
+        if all(part.stop is None for part in index):
+            return results
+        # Without ``after``, PyTensor would rewrite the slice to come first, and drop the dummy.
+        return [after(out)[tuple(index)] for out in results]
 
     core = {label for names in (*op.inputs_sig, *op.outputs_sig) for label in names}
     given = {label for names in op.inputs_sig for label in names}
-    pairs = zip(node.inputs, inputs, strict=True)
-    if core - given and any("int" in x.dtype and set(own) & set(batch) for x, own in pairs):
+    batched = [x for x, own in zip(node.inputs, inputs, strict=True) if set(own) & set(batch)]
+    # A mask decides a shape by its values. So may integers, unless they are indices.
+    deciding = ("bool",) if is_lookup else ("bool", "int", "uint")
+    if core - given and any(x.dtype.startswith(deciding) for x in batched):
         return no_split(node, "its inputs' values may decide the shape of its result")
     return Signature(inputs, outputs, whole=core, lower=lower)
 
