@@ -15,6 +15,7 @@ from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import ARange
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.shape import Reshape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -57,6 +58,11 @@ def _counted_axis(index: Variable, graph: Analysis) -> int | None:
         if 0 not in index.owner.op.new_order:
             return None
         axis, index = index.owner.op.new_order.index(0), index.owner.inputs[0]
+    elif index.owner and isinstance(index.owner.op, Reshape):  # As in ``take_along_axis``.
+        long_axes = [k for k, n in enumerate(index.type.shape) if n != 1]
+        if len(long_axes) != 1:
+            return None
+        axis, index = long_axes[0], index.owner.inputs[0]
     if not (index.owner and isinstance(index.owner.op, ARange)):
         return None
     start, _, step = index.owner.inputs
