@@ -15,8 +15,10 @@ from pytensor.tensor.math import Prod
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
+from platoon_ops._compat.pytensor import is_lazy
 from platoon_ops.ops.perform_op import is_float
 from platoon_ops.sharding._lengths import AxisOf, Equalities, Length, ValueOf, product
+from platoon_ops.sharding._lines import fill_in_lines
 from platoon_ops.sharding._loop import Loop
 from platoon_ops.sharding._signature import Label, Signature, ndim_of, no_split, rule
 
@@ -58,6 +60,11 @@ class Analysis:
         self._entries: dict[Variable, list[Length]] = {}
         self._zeros: set[Variable] = set()
         self.nodes = list(toposort(outputs))
+        #: The nodes that run only if an ``ifelse`` takes their branch.
+        self._in_branch = _in_branches(self.nodes, outputs)
+        #: Those of them that may fail, or that read the result of one that may.
+        self._doubtful: set[Apply] = set()
+        fill_in_lines(self.nodes)
         self._visit(self.nodes)
 
     def shape(self, x: Variable) -> tuple[Length, ...]:
@@ -94,7 +101,18 @@ class Analysis:
         return x in self._zeros
 
     def demand_equal(self, node: Apply, first: Length, second: Length) -> bool:
-        """Note that a node fails unless two lengths are equal. False if they cannot be."""
+        """Note that a node fails unless two lengths are equal. False if they cannot be.
+
+        A branch that is not taken demands nothing, so there the lengths can only be guessed to be
+        equal. False if that guess could not be tested.
+        """
+        if node in self._in_branch:
+            if not self.guess_equal(first, second):
+                self._doubtful.add(node)
+            return node not in self._doubtful
+        return self._demand(node, first, second)
+
+    def _demand(self, node: Apply, first: Length, second: Length) -> bool:
         if self.equalities.same(first, second):
             return True
         if all(self.equalities.key(each).known is not None for each in (first, second)):
@@ -135,13 +153,12 @@ class Analysis:
 
     def _visit(self, nodes: Iterable[Apply]) -> None:
         for node in nodes:
+            if node in self._in_branch and any(x.owner in self._doubtful for x in node.inputs):
+                self._doubtful.add(node)
             if isinstance(node.op, Scan):
                 self._visit_loop(node)
                 continue
-            signature = rule(node.op, node, self)
-            lengths = self._lengths_by_label(node, signature)
-            if lengths is None:  # The op itself will say what is wrong.
-                signature, lengths = no_split(node, "its shapes do not fit"), {}
+            signature, lengths = self._signature(node)
             self.signatures[node], self.label_lengths[node] = signature, lengths
             read = (
                 x
@@ -157,6 +174,18 @@ class Analysis:
                     self.readers[node.inputs[index]].append((node, index))
             self._follow_values(node)
 
+    def _signature(self, node: Apply) -> tuple[Signature, dict[Label, Length]]:
+        """A node's signature, and the length of each of its labels."""
+        if node not in self._doubtful:
+            signature = rule(node.op, node, self)
+            lengths = self._lengths_by_label(node, signature)
+        if node in self._doubtful:  # Either call above may have made it so.
+            # No exchange may wait for it, or it would run whichever branch is taken.
+            return no_split(node, "the shapes in its branch of an ifelse may not fit"), {}
+        if lengths is None:  # The op itself will say what is wrong.
+            return no_split(node, "its shapes do not fit"), {}
+        return signature, lengths
+
     def _lengths_by_label(self, node: Apply, signature: Signature) -> dict[Label, Length] | None:
         lengths = dict(signature.lengths)
         for x, labels in zip(node.inputs, signature.inputs, strict=True):
@@ -171,6 +200,13 @@ class Analysis:
 
     def _visit_loop(self, node: Apply) -> None:
         loop = self.loops[node] = Loop(node, self.differentiable)
+        fill_in_lines(loop.nodes, node)
+        is_in_branch = node in self._in_branch
+        self._in_branch.update(
+            loop.nodes if is_in_branch else _in_branches(loop.nodes, loop.outputs)
+        )
+        if node in self._doubtful:
+            self._doubtful.update(loop.nodes)
         for index in loop.own_inputs:
             self.readers[node.inputs[index]].append((node, index))
         for stream in loop.streams:
@@ -180,6 +216,8 @@ class Analysis:
         outside, self.in_loop = self.in_loop, True
         self._visit(loop.nodes)
         self.in_loop = outside
+        if is_in_branch and not self._doubtful.isdisjoint(loop.nodes):
+            self._doubtful.add(node)
         for x in loop.outputs:
             self.readers[x].append((node, -1))
         for stream in loop.streams:
@@ -190,7 +228,7 @@ class Analysis:
                 steps, *rest = self.shape(buffer)
                 for x in stream.outputs:
                     for first, second in zip(rest, self.shape(x), strict=True):
-                        self.demand_equal(node, first, second)
+                        self._demand(node, first, second)  # It is checked within the step.
             else:
                 steps, rest = self.scalar(buffer), list(self.shape(stream.outputs[0]))
             lengths = [None if loop.varies(n) else n for n in rest]
@@ -262,6 +300,15 @@ class Analysis:
         if isinstance(scalar_op, ps.Add | ps.Sub) and len(values) == 2:  # The second is zero.
             return values[:1]
         return None
+
+
+def _in_branches(nodes: Sequence[Apply], outputs: Sequence[Variable]) -> set[Apply]:
+    """The nodes that the outputs need only through a branch of an ``ifelse``."""
+    certain = {x.owner for x in outputs}
+    for node in reversed(nodes):
+        if node in certain:
+            certain.update(x.owner for x in (node.inputs[:1] if is_lazy(node.op) else node.inputs))
+    return set(nodes) - certain
 
 
 def _is_short_integers(x: Variable) -> bool:

@@ -8,6 +8,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import SearchsortedOp
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type_other import NoneTypeT
 
@@ -79,6 +80,14 @@ def _dimshuffle(op: DimShuffle, node: Apply, graph: Analysis) -> Signature:
     return Signature([inputs], [outputs], summands=(0,))
 
 
+@rule.register
+def _search_sorted(op: SearchsortedOp, node: Apply, graph: Analysis) -> Signature:
+    """Each rank looks up its own values in the whole table."""
+    table, values, *sorter = map(unlabelled, node.inputs)
+    labels = range(len(values))
+    return Signature([table, labels, *sorter], [labels])
+
+
 @rule.register(ViewOp)
 @rule.register(DeepCopyOp)
 @rule.register(CheckAndRaise)
@@ -137,5 +146,9 @@ def _if_else(op: Op, node: Apply, graph: Analysis) -> Signature:
         return [op(*here.inputs())]
 
     return Signature(
-        [[], labels, labels], [labels], lower=lower, reason="its branches may differ in shape"
+        [[], labels, labels],
+        [labels],
+        summands=(1, 2),  # With the sum put off, a branch needs no exchange and can stay lazy.
+        lower=lower,
+        reason="its branches may differ in shape",
     )
