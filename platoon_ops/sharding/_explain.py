@@ -66,8 +66,8 @@ def _is_large_and_whole(plan: Plan, node: Apply) -> bool:
 def repeated_work(plan: Plan) -> list[Repeated]:
     found = []
     for node in _all_nodes(plan, plan.graph.nodes):
-        if isinstance(node.op, Constrain):
-            continue
+        if isinstance(node.op, Constrain) or hasattr(node.outputs[0].type, "dims"):
+            continue  # Neither is work: the second only names the axes of a result.
         signature, out = plan.graph.signatures.get(node), node.outputs[-1]
         op, reason = (
             str(node.op).partition("{")[0],
@@ -118,13 +118,14 @@ class Report:
             f"{', '.join(ops)} of {where}: {reason}" for (where, reason), ops in by_place.items()
         ]
 
-    def warn(self) -> None:
+    def warn(self, stacklevel: int = 3) -> None:
+        """By default the warning points to the caller's caller."""
         lines = self._repeated_lines(item for item in self.repeated if item.gathers)
         if lines and self.grid.position(tuple(self.grid.axes)) == 0:
             text = "\n  ".join(
                 ["Every rank repeats this work on whole inputs, which is right but slow:", *lines]
             )
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
+            warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
 
     def __str__(self) -> str:
         variables = [

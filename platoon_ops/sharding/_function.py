@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.link.basic import Container
 from pytensor.link.jax import JAXLinker
 
 from channel import Mesh, Worker
@@ -29,11 +30,7 @@ class ShardedFunction:
 
     def __init__(self, serial: Serial, request: Request, options: dict[str, Any]) -> None:
         self._serial, self._request, self._options = serial, request, options
-        self._leaves = serial.leaves()
-        shared = dict.fromkeys(
-            x for x in (*self._leaves, *serial.updates) if isinstance(x, SharedVariable)
-        )
-        self._shared = [x for x in shared if is_dense(x)]
+        self._shared = list(filter(is_dense, self.get_shared()))
         self._local = [x for x in serial.inputs if x in request.local]
         self._needs_shapes = isinstance(get_mode(options.get("mode")).linker, JAXLinker)
         self._variants: dict[Hashable, Variant] = {}
@@ -43,14 +40,19 @@ class ShardedFunction:
         self._is_first_call = True
         self._store_named()
         self._variant = self._variant_for({}, {}, is_hopeful=True)
-        self._variant.report.warn()
+        self._variant.report.warn(stacklevel=4)
         if not self._needs_shapes:
             self._variant.compiled()
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("name", "maker", "profile", "dprint"):  # A copy would skip the checks.
-            raise AttributeError(name)
+            raise AttributeError(f"A sharded function has no attribute {name!r}.")
         return getattr(self._variant.compiled(), name)
+
+    def get_shared(self) -> list[SharedVariable]:
+        """The serial program's shared variables that the function reads or updates."""
+        variables = dict.fromkeys([*self._serial.leaves, *self._serial.updates])
+        return [x for x in variables if isinstance(x, SharedVariable)]
 
     def __reduce__(self) -> Any:
         raise TypeError("A sharded function belongs to its rank. Pickle the serial graph instead.")
@@ -112,9 +114,15 @@ class ShardedFunction:
             )
         values = dict(zip(self._serial.inputs, args, strict=False))
         for spec in specs[len(args) :]:
-            if spec.name not in kwargs:
+            if spec.name in kwargs:
+                values[spec.variable] = kwargs[spec.name]
+            elif isinstance(spec.value, Container):
+                values[spec.variable] = spec.value.value
+            else:
                 raise TypeError(f"The input {name_of(spec.variable)} is missing.")
-            values[spec.variable] = kwargs[spec.name]
+        for x, value in values.items():
+            if isinstance(value, Variable):
+                raise TypeError(f"The input {name_of(x)} needs an array, not the variable {value}.")
         return values
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -140,8 +148,9 @@ class ShardedFunction:
         return variant(extents, args, kwargs)
 
     def _check_replicas(self, arguments: Mapping[Variable, Any]) -> None:
-        values = {x: value for x, value in arguments.items() if x not in self._local}
-        for x in self._leaves:
+        in_blocks = [x for x in self._local if self._request.shardings[x].split_axes]
+        values = {x: value for x, value in arguments.items() if x not in in_blocks}
+        for x in self._serial.leaves:
             if isinstance(x, SharedVariable) and not storage_of(x):
                 values[x] = x.container.storage[0]
         named = [(name_of(x), value) for x, value in values.items()]
@@ -223,7 +232,7 @@ def function(
     array([0.94, 0.92])
     """
     serial = Serial(inputs, outputs, options)
-    storages = [storage for x in serial.leaves() if (storage := storage_of(x))]
+    storages = [storage for x in serial.leaves if (storage := storage_of(x))]
     grid = storages[0].grid if storages and mesh is None else Grid.of(mesh)
     request = Request.checked(shard, grid, local, random)
     everything = [*serial.results, *serial.updates, *serial.givens.values()]

@@ -36,7 +36,8 @@ class Request:
             raise ValueError(f'random must be "serial" or "independent", not {random!r}.')
         if not isinstance(shard := {} if shard is None else shard, Mapping):
             raise TypeError(f"shard must be a dict, such as {{x: 0}}, not {shard!r}.")
-        blocks = [local] if isinstance(local, Variable) else list(local)
+        is_single = isinstance(local, Variable | str) or not isinstance(local, Iterable)
+        blocks: list[Any] = [local] if is_single else list(local)
         for role, variables in (("shard", shard), ("local", blocks)):
             for x in variables:
                 if not (isinstance(x, Variable) and hasattr(x.type, "shape")):
@@ -122,10 +123,10 @@ def _names_by_axis(x: Variable, spec: Any, grid: Grid) -> list[Sequence[str]]:
         if not -ndim <= spec < ndim:
             raise ValueError(f"{name_of(x)} has {ndim} axes, so it cannot be split on axis {spec}.")
         return [()] * (spec % ndim) + [grid.names]
-    if not isinstance(spec, tuple | list):
+    if not isinstance(spec, tuple | list) or any(hasattr(each, "__index__") for each in spec):
         raise TypeError(
-            f"For {name_of(x)}, shard needs the number of an axis, or a tuple with an entry "
-            f"for each axis, such as ('data', None), not {spec!r}."
+            f"For {name_of(x)}, shard needs the number of an axis, or a tuple with None or a "
+            f"mesh axis's name for each axis, such as ('data', None), not {spec!r}."
         )
     if len(spec) > ndim:
         raise ValueError(

@@ -100,7 +100,7 @@ def rule(op: Op, node: Apply, graph: "Analysis") -> Signature:
 
 
 def _parse(text: str, node: Apply) -> Signature:
-    if not re.fullmatch(r"[a-zA-Z_,]*->[a-zA-Z_,]*", text.replace(" ", "")):
+    if not (isinstance(text, str) and re.fullmatch(r"[a-zA-Z_, ]*->[a-zA-Z_, ]*", text)):
         raise ValueError(f"The rule for {node.op} gives {text!r}, which is not like 'ij,jk->ik'.")
     sides = []
     for side, variables in zip(

@@ -15,6 +15,7 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.shape import SpecifyShape
 
 from platoon_ops.sharding._analysis import Analysis
 from platoon_ops.sharding._cuts import Cut
@@ -76,6 +77,7 @@ class Variant:
         self._graph = graph = Analysis(
             results, shapes, watched if is_hopeful else (), request.independent_draws
         )
+        self._check_stored_shapes(results[len(serial.outputs) :])
         shared = [
             x for x in graph_inputs([*results, *serial.updates]) if isinstance(x, SharedVariable)
         ]
@@ -107,7 +109,6 @@ class Variant:
             updates=[
                 (x, in_place_of(x, new)) for x, new in zip(targets, blocks[count:], strict=True)
             ],
-            no_default_updates=True,
             on_unused_input="ignore",
             **options,
         )
@@ -120,6 +121,21 @@ class Variant:
         ]
         in_blocks = {x: storage.sharding for x, storage in stored.items()}
         self.report = Report(grid, request.shardings, sent, repeated_work(plan), in_blocks)
+
+    def _check_stored_shapes(self, updates: Sequence[Variable]) -> None:
+        """Refuse an update that is known to change the shape of what is stored in blocks."""
+        graph = self._graph
+        for x, new in zip(self._serial.updates, updates, strict=True):
+            storage = storage_of(x)
+            if not (storage and new.owner and isinstance(new.owner.op, SpecifyShape)):
+                continue
+            lengths = [graph.equalities.key(n).known for n in graph.shape(new.owner.inputs[0])]
+            for axis, (old, length) in enumerate(zip(storage.shape, lengths, strict=True)):
+                if length not in (None, old):
+                    raise ValueError(
+                        f"{name_of(x)} is stored in blocks, so its update must keep its shape, and "
+                        f"changes axis {axis} from {old} to {length}. Use sharding.set_value."
+                    )
 
     def _is_stored_so(self, x: Variable, sharding: Sharding) -> bool:
         storage = storage_of(x)
