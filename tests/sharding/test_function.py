@@ -1,5 +1,7 @@
 """``sharding.function`` as users meet it: its options, its storage, and their slips."""
 
+import warnings
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -25,6 +27,7 @@ def own(array, edges=(5, 5)):
     return np.split(array, edges)[RANK]
 
 
+@pytest.mark.core
 def test_local_blocks_of_five_none_and_two_rows():
     centred = x - x.mean(0) + y[:, None]
     f = function(
@@ -43,6 +46,7 @@ def test_partition_with_local_blocks():
     np.testing.assert_allclose(gradient, own(np.tile(2 * DATA.mean(0), (7, 1))))
 
 
+@pytest.mark.core
 def test_the_options_of_pytensor_function():
     data, index, scale = pytensor.shared(DATA), pt.lscalar("index"), pt.dscalar("scale")
     inputs = [index, pytensor.In(scale, name="factor")]
@@ -58,6 +62,22 @@ def test_the_options_of_pytensor_function():
     assert len(f._variants) == 2
 
 
+def test_an_input_may_be_read_from_a_container():
+    w, source = pytensor.shared(DATA), pytensor.shared(DATA[:, 0])
+    inputs = [pytensor.In(y, value=source.container)]
+    serial, sharded = pytensor.function(inputs, y @ w, PLAIN), function(inputs, y @ w, shard={y: 0})
+    np.testing.assert_array_equal(sharded(), serial())
+    assert sharded.get_shared() == [w]
+
+
+def test_inputs_may_be_downcast():
+    single = pt.fmatrix("single")
+    options = {"allow_input_downcast": True, "mode": PLAIN}
+    serial = pytensor.function([single], single.sum(0), **options)
+    sharded = function([single], single.sum(0), shard={single: 0}, **options)
+    np.testing.assert_array_equal(sharded(DATA), serial(DATA), strict=True)
+
+
 def test_an_intermediate_variable_as_an_input():
     doubled = 2 * x
     assert function([doubled], doubled.sum(), shard={doubled: 0})(DATA) == DATA.sum()
@@ -68,11 +88,25 @@ def dropout():
     return x * stream.uniform(size=x.shape)
 
 
+@pytest.mark.core
 def test_draws_are_the_serial_ones():
     serial, sharded = (
         pytensor.function([x], dropout(), mode=PLAIN),
         function([x], dropout(), shard={x: 0}),
     )
+    for _ in range(2):
+        np.testing.assert_array_equal(sharded(DATA), serial(DATA))
+
+
+@pytest.mark.core
+def test_only_a_user_who_leaves_out_default_updates_is_warned():
+    moving, frozen = dropout(), dropout()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DeprecationWarning)
+        function([x], moving, shard={x: 0})
+    with pytest.warns(DeprecationWarning, match="no_default_updates"):
+        serial = pytensor.function([x], frozen, no_default_updates=True, mode=PLAIN)
+        sharded = function([x], frozen, shard={x: 0}, no_default_updates=True)
     for _ in range(2):
         np.testing.assert_array_equal(sharded(DATA), serial(DATA))
 
@@ -112,6 +146,7 @@ def test_state_follows_its_parameter_but_not_the_reverse(split, stored):
     assert sorted(each.kind.name for each in report.sent) == ["ALL_GATHER", "REDUCE_SCATTER"]
 
 
+@pytest.mark.core
 def test_no_reading_of_a_split_variable_is_stale():
     w = pytensor.shared(DATA.copy(), "w")
     serial, earlier = pytensor.function([], w.sum(), mode=PLAIN), function([], w.sum())
@@ -126,6 +161,12 @@ def test_no_reading_of_a_split_variable_is_stale():
     np.testing.assert_array_equal(sharding.get_value(w), 2 * DATA[:4] + 2)
     with pytest.raises(ValueError, match="w is stored in blocks"):
         sharding.partition(w.sum())
+
+
+def test_an_update_must_keep_the_shape_of_what_is_stored_in_blocks():
+    w = pytensor.shared(DATA, "w")
+    with pytest.raises(ValueError, match="changes axis 0 from 7 to 6"):
+        function([], updates={w: w[1:]}, shard={w: 0})
 
 
 def test_a_checkpoint_moves_between_sharded_and_serial_runs(tmp_path):
@@ -153,6 +194,12 @@ def test_a_checkpoint_moves_between_sharded_and_serial_runs(tmp_path):
         ({"shard": {"x": 0}}, "shard takes PyTensor's tensor variables, not 'x'"),
         ({"shard": [x]}, "shard must be a dict"),
         ({"local": [x]}, "The input x is local, so shard must say"),
+        ({"shard": {x: (0, 1)}}, "a tuple with None or a mesh axis's name"),
+        ({"shard": {x: 0}, "local": True}, "local takes PyTensor's tensor variables, not True"),
+        ({"givens": {x: DATA}}, "x is an input, so givens cannot replace it"),
+        ({"givens": {y: x}}, "The value of y in givens does not fit"),
+        ({"updates": [x]}, "updates needs pairs of a variable and its value"),
+        ({"on_unused_input": "allow"}, "on_unused_input must be"),
         ({"random": "yes"}, "random must be"),
         ({"mesh": {"data": 3}}, "mesh must come from"),
     ],
@@ -170,6 +217,8 @@ def test_a_graph_with_exchanges_is_refused():
 def test_ranks_with_different_whole_values_are_told_so():
     with pytest.raises(PlatoonError, match="Rank 1 has another value of x"):
         function([x], x.sum(), shard={x: 0})(DATA + RANK)
+    with pytest.raises(PlatoonError, match="Rank 1 has another value of x"):
+        function([x], x.sum(), shard={x: None}, local=[x])(DATA + RANK)
     w = pytensor.shared(DATA + (RANK == 2), "w")
     with pytest.raises(PlatoonError, match="Rank 2 has another value of w"):
         function([x], (x * w).sum(), shard={x: 0})(DATA)

@@ -1,6 +1,8 @@
 """Each family of ops gives the serial values and gradients, and moves no more than it must."""
 
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytensor
@@ -14,7 +16,7 @@ from pytensor.scan import until
 from pytensor.tensor import fft
 
 from channel import Worker
-from linkers import PLAIN
+from linkers import PLAIN, PYTHON
 from platoon_ops import sharding
 from platoon_ops.nn.conv import conv
 from platoon_ops.nn.pool import average_pool, max_pool
@@ -87,6 +89,10 @@ SPLIT_THROUGHOUT = {
     "max of empty blocks": (lambda x: x.max(0), [(2, 3)], 0),
     "softmax": (lambda x: pt.special.softmax(1000 * x, 0), [(5, 3)], 0),
     "cumsum": (lambda x: x.cumsum(1), [(5, 3)], 0),
+    "cumsum of a vector": (pt.cumsum, [(7,)], 0),
+    "cumprod of a short vector": (pt.cumprod, [(2,)], 0),
+    "searchsorted": (lambda x: x * pt.searchsorted([-1.0, 0.0, 1.0], x), [(7,)], 0),
+    "reversed": (lambda x: x[::-1] * x, [(7,)], 0),
     "mask": (lambda x: x[x > 0], [(7, 2)], 0),
     "roll": (lambda x: pt.roll(x, 1, 0) * x, [(8, 2)], 0),
     "pad": (lambda x: pt.pad(x, 1), [(8, 2)], 0),
@@ -109,12 +115,23 @@ SPLIT_THROUGHOUT = {
     ),
     "max_pool": (lambda x: max_pool(x, 2), [(4, 2, 6)], 0),
     "max_pool in space": (lambda x: max_pool(x, 2), [(4, 2, 6)], 2),
+    "overlapping max_pool": (
+        lambda x: max_pool(x, 3, stride=(2, 1), padding=(2, 1), dilation=(2, 1)),
+        [(2, 2, 8, 5)],
+        2,
+    ),
+    "max_pool by columns": (lambda x: max_pool(x, 2, stride=3, padding=1), [(1, 2, 4, 4)], 3),
     "average_pool": (lambda x: average_pool(x, 2), [(4, 2, 9)], 2),
 }
+#: A quick one of each family, for the oldest PyTensor.
+CORE = {"columns reshaped", "softmax", "mask", "roll", "cumsum of a vector", "while", "heat"}
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["symbolic", "static"])
-@pytest.mark.parametrize("name", SPLIT_THROUGHOUT)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.core if n in CORE else ()) for n in SPLIT_THROUGHOUT],
+)
 def test_no_rank_repeats_it(name, static):
     build, shapes, axis = SPLIT_THROUGHOUT[name]
     assert gathering(with_gradient(build, *shapes, axis=axis, static=static)) == []
@@ -128,12 +145,35 @@ def test_no_rank_repeats_it(name, static):
         "heat",
         "heads",
         "points",
+        "overlapping max_pool",
         pytest.param("max of empty blocks", marks=pytest.mark.world(2, linkers=("c",))),
     ],
 )
 def test_linkers(name, mode):
     build, shapes, axis = SPLIT_THROUGHOUT[name]
     with_gradient(build, *shapes, axis=axis, mode=mode)
+
+
+def test_max_pool_moves_halos_and_picks_the_serial_entry():
+    """With one channel, there is no other axis to split. The first of tied entries wins."""
+    x, value = pt.tensor(shape=(1, 1, None, None)), np.round(sample(1, 1, 9, 4))
+    value[0, 0, :4, :3], value[0, 0, 5, 3] = -np.inf, np.nan
+    pooled = max_pool(x, 3, stride=1, padding=1, dilation=(2, 1))
+    gradient = pytensor.grad(None, x, known_grads={pooled: pt.ones_like(pooled)})
+    report = compare([x], [pooled, gradient], [value], shard={x: 2})
+    assert gathering(report) == []
+    assert all(each.is_halo for each in report.sent if each.kind.name == "REDISTRIBUTE")
+    assert kinds(compare([x], [pooled], [value], shard={x: 2})) == ["redistribute", "all_gather"]
+
+
+@pytest.mark.min_ranks(4)
+@pytest.mark.world(4, marks=pytest.mark.extended)
+def test_max_pool_on_a_mesh():
+    x = pt.dtensor4()
+    pooled = max_pool(x, 3, stride=2, padding=1)
+    options = {"mesh": Worker().mesh(a=2, b=2)}
+    outputs = [pooled, pytensor.grad((pooled**2).sum(), x)]
+    compare([x], outputs, [sample(1, 2, 7, 6)], shard={x: (None, None, "a", "b")}, **options)
 
 
 def test_cumsum_and_argmax_along_the_split_axis():
@@ -170,8 +210,10 @@ def test_an_op_without_a_rule_is_right_and_is_named(build, reason):
         (warning,) = caught
         assert "test_rules.py:" in str(warning.message)
         assert reason in str(warning.message)
+        assert warning.filename == __file__
 
 
+@pytest.mark.core
 def test_sums_of_exponentials_stay_stable():
     x, value = pt.dmatrix(), 1000 * sample(5, 5)
     total = pt.exp(x).sum(0, keepdims=True)
@@ -205,6 +247,7 @@ def test_a_sparse_matrix_split_by_rows():
     assert (gathering(report), kinds(report)) == ([], ["all_reduce"])
 
 
+@pytest.mark.core
 def test_named_axes():
     import pytensor.xtensor as px
 
@@ -212,6 +255,7 @@ def test_named_axes():
     cost = ((x * w).sum("feature") ** 2).mean("row").values
     report = compare([x, w], [cost], [sample(7, 2), sample(2)], shard={x: "row"})
     assert (gathering(report), kinds(report)) == ([], ["all_reduce"])
+    assert gathering(compare([x], [x - x.mean("row")], [sample(7, 2)], shard={x: "row"})) == []
 
 
 def test_a_stencil_moves_its_edges_once_a_step():
@@ -235,6 +279,22 @@ def test_a_parameter_of_a_scan_is_summed_once_after_it():
     assert (kinds(report), kinds(report, in_loop=True)) == (["all_reduce"], [])
 
 
+def test_take_along_axis_moves_nothing_but_its_sum():
+    x, y = pt.dmatrix(), pt.lvector()
+    cost = pt.take_along_axis(x, y[:, None], 1).sum()
+    report = compare([x, y], [cost], [sample(7, 3), np.arange(7) % 3], shard={x: 0, y: 0})
+    assert [shape for each in report.sent for _, shape, _ in each.arrays] == [()]
+
+
+@pytest.mark.core
+def test_a_rank_with_an_empty_batch_survives_the_rewrites():
+    x = pt.dtensor3()
+    outputs = [pt.linalg.expm(x), pt.linalg.lu_solve(pt.linalg.lu_factor(x), x.mT)]
+    report = compare([x], outputs, [sample(2, 3, 3)], shard={x: 0}, mode="FAST_COMPILE")
+    assert gathering(report) == []
+
+
+@pytest.mark.core
 def test_a_classifier_takes_one_exchange():
     x, y, w, b = pt.dmatrix(), pt.lvector(), pt.dmatrix(), pt.dvector()
     cost = -pt.special.log_softmax(x @ w + b, 1)[pt.arange(y.shape[0]), y].mean()
@@ -243,13 +303,23 @@ def test_a_classifier_takes_one_exchange():
     assert kinds(report) == ["all_reduce"]
 
 
-def test_partition_is_differentiable_twice():
+@pytest.mark.parametrize(
+    ("build", "rows"),
+    [
+        (lambda x, w: pt.logsumexp(pt.sin(x @ w)) + (x[1:] * x[:-1] * w).max() ** 3, 7),
+        (lambda x, w: pt.sin((x * w).cumprod(0)).sum(), 7),
+        (lambda x, w: pt.sin((x * w).cumprod(0)).sum(), 2),
+        (lambda x, w: (max_pool((x * w)[None, None], 2, stride=1, padding=1) ** 3).sum(), 7),
+    ],
+    ids=["reductions", "cumprod", "cumprod with an empty block", "max_pool"],
+)
+def test_partition_is_differentiable_twice(build, rows):
     x, w = pt.dmatrix(), pt.dvector()
-    serial = pt.logsumexp(pt.sin(x @ w)) + (x[1:] * x[:-1] * w).max() ** 3
+    serial = build(x, w)
 
     def second_derivatives(cost):
         outputs = pytensor.grad((pytensor.grad(cost, w) ** 2).sum(), [x, w])
-        return pytensor.function([x, w], outputs, mode=PLAIN)(sample(7, 3), sample(3))
+        return pytensor.function([x, w], outputs, mode=PLAIN)(sample(rows, 3), sample(3))
 
     pairs = zip(
         second_derivatives(sharding.partition(serial, {x: 0})),
@@ -258,6 +328,48 @@ def test_partition_is_differentiable_twice():
     )
     for got, wanted in pairs:
         np.testing.assert_allclose(got, wanted, rtol=1e-10)
+
+
+@pytest.mark.core
+def test_shapes_need_not_fit_in_the_branch_that_is_not_taken():
+    x, y = pt.dvector(), pt.dvector()
+    fits = pt.eq(x.shape[0], y.shape[0])
+    cost = pytensor.ifelse(fits, (pt.sin(x + y) * x).sum() ** 2, x.sum() * (y**2).sum())
+    outputs = [cost, pytensor.ifelse(fits, x * y, 2 * x)]
+    serial = pytensor.function([x, y], outputs, mode=PYTHON)
+    sharded = sharding.function([x, y], outputs, shard={x: 0, y: 0}, mode=PYTHON)
+    assert gathering(sharded._variant.report) == []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Every rank repeats")
+        parts = pytensor.function([x, y], sharding.partition(outputs, {x: 0, y: 0}), mode=PYTHON)
+    for values in [(sample(7), sample(7)), (sample(7), sample(4))]:
+        for f in (sharded, parts):
+            for got, wanted in zip(f(*values), serial(*values), strict=True):
+                np.testing.assert_allclose(got, wanted, strict=True)
+
+
+def test_an_ifelse_can_guard_an_index():
+    x, at = pt.dvector(), pt.lscalar()
+    guarded = pytensor.ifelse(at < x.shape[0], x[at], np.float64(-1))
+    serial = pytensor.function([x, at], guarded, mode=PYTHON)
+    sharded = sharding.function([x, at], guarded, shard={x: 0}, mode=PYTHON)
+    for index in (5, 7):
+        assert sharded(sample(7), index) == serial(sample(7), index)
+
+
+@pytest.mark.core
+def test_each_exchange_of_a_gradient_has_a_line():
+    u, rate = pt.dmatrix(), pt.dscalar()
+    field = heat(u, rate)
+    for _ in range(12):
+        field = pt.tanh(field[1:] - field[:-1].mean())
+    outputs = pytensor.grad(field.sum(), [u, rate])
+    report = compare([u, rate], outputs, [sample(17, 4), 0.1], shard={u: 0})
+    lines = {where for each in report.sent for _, _, where in each.arrays}
+    source = Path(__file__).read_text().splitlines()
+    assert {where.partition(":")[0] for where in lines} == {"test_rules.py"}
+    for where in lines:
+        assert re.search(r"grad\(|scan\(|field|u\[", source[int(where.partition(":")[2]) - 1])
 
 
 class WeightedRows(Op):
