@@ -22,10 +22,11 @@ from channel._native.support.intrinsics import (
     stack,
     symbol_of,
 )
+from channel._native.support.rows import write_row
 
 __all__ = [
     "DIGEST", "as_site", "contiguous", "data", "enter", "fresh", "keep", "load", "run",
-    "stack", "writable", "write",
+    "stack", "writable", "write", "write_row",
 ]  # fmt: skip
 
 

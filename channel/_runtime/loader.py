@@ -13,7 +13,7 @@ from channel._native.target import target_machine
 from channel._runtime.callsites import PROGRAM_TABLE
 from channel._runtime.native_cache import object_code
 
-_CALLED_BY_GRAPHS = ("run", "find_program", "take_block", "drop_block")
+_CALLED_BY_GRAPHS = ("run", "find_program", "take_block", "drop_block", "write_row")
 
 _WORD = ctypes.c_int64
 _SPARE_BLOCKS = (_WORD * SPARE_BLOCKS)()

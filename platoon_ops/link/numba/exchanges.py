@@ -16,7 +16,7 @@ and ranks stay out of the code and out of its cache key. For an all-reduce of on
         return y0, token
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ from channel.extend import (
     frame_words,
     result_shape,
 )
-from platoon_ops.link.numba.source import Linked, link_source
+from platoon_ops.link.numba.source import Linked, fresh_source, link_source, tuple_source
 from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.ops.redistribute import Redistribute
@@ -67,17 +67,8 @@ class _Body:
         words = frame_words(self._exchange, operands, route)
         self.frame_bytes = max(self.frame_bytes, len(words) * WORD)
         for at in range(0, len(words), _WORDS_A_LINE):
-            self.add(f"write(frame + {at * WORD}, {_tuple(words[at : at + _WORDS_A_LINE])})")
+            self.add(f"write(frame + {at * WORD}, {tuple_source(words[at : at + _WORDS_A_LINE])})")
         self.add(f"run(site, frame, {phase.value})")
-
-
-def _tuple(items: Iterable[Any]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
-
-
-def _fresh(shape: Sequence[Any], dtype: str) -> str:
-    kind = "bool_" if dtype == "bool" else dtype
-    return f"fresh({_tuple(shape)}, np.{kind}, {np.dtype(dtype).itemsize})"
 
 
 def _shape(name: str, ndim: int) -> list[Source]:
@@ -112,7 +103,7 @@ def _collective(op: ExchangeOp, node: Apply, phase: Phase) -> _Body:
             body.add(f"s{i} = x{i}" if phase == Phase.WAIT else f"s{i} = contiguous(x{i})")
             if op.result_count:
                 result = result_shape(op.kind, shape, sizes, SourceText(), box_axes)
-                body.add(f"y{i} = {_fresh(result, x.dtype)}")
+                body.add(f"y{i} = {fresh_source(result, x.dtype)}")
         operands.append(operand._replace(dst=f"data(y{i})") if op.result_count else operand)
     body.call(operands, Route(), phase)
     body.add(*(f"keep({name})" for name in in_use))
@@ -133,7 +124,7 @@ def _message(op: MessageOp, node: Apply) -> _Body:
     read_back = f"source, sent = {_field('source')}, {_field('sent')}"
 
     body, operands = _Body(op.exchange), []
-    body.add(f"{_tuple(route)} = {_tuple(given)}")
+    body.add(f"{tuple_source(route)} = {tuple_source(given)}")
     for i, x in enumerate(arrays):
         body.add(f"s{i} = x{i}" if op.exchange.dest == NOBODY else f"s{i} = contiguous(x{i})")
         operands.append(Operand(np.dtype(x.dtype), _shape(f"x{i}", x.ndim), src=f"data(s{i})"))
@@ -146,7 +137,7 @@ def _message(op: MessageOp, node: Apply) -> _Body:
         route = route._replace(dest=NOBODY)
     if op.receives:
         for i, x in enumerate(arrays):
-            result = f"writable(x{i})" if i in op.destroys else _fresh(shapes[i], x.dtype)
+            result = f"writable(x{i})" if i in op.destroys else fresh_source(shapes[i], x.dtype)
             body.add(f"y{i} = {result}")
             operands[i] = operands[i]._replace(shape=_shape(f"y{i}", x.ndim), dst=f"data(y{i})")
     body.call(operands, route, Phase.WHOLE)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,15 @@ from platoon_ops._compat.numba import guard_cache
 
 #: What a registered function returns: the node's function, and its key in the cache.
 Linked = tuple[Callable[..., Any], str | None]
+
+
+def tuple_source(items: Iterable[Any]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def fresh_source(shape: Sequence[Any], dtype: str) -> str:
+    kind = "bool_" if dtype == "bool" else dtype
+    return f"fresh({tuple_source(shape)}, np.{kind}, {np.dtype(dtype).itemsize})"
 
 
 @functools.cache
