@@ -79,14 +79,23 @@ def patch_function(name: str, wrapper: Callable[..., Any]) -> None:
             setattr(module, name, function)
 
 
-def patch_matmul(cls: type) -> None:
-    """Make ``tensor @ x`` go to ``x.__rmatmul__`` for instances of a class, as ``+`` does."""
-    plain = pt.TensorVariable.__matmul__
+def patch_operators(cls: type) -> None:
+    """Make ``tensor / x``, ``tensor < x`` and the like go to the reflected method of ``x``.
 
-    def matmul(left: Variable, right: Any) -> Any:
-        return NotImplemented if isinstance(right, cls) else plain(left, right)
+    That is for the instances of a class. PyTensor does so by itself only for ``+ - * **``.
+    """
 
-    pt.TensorVariable.__matmul__ = matmul
+    def deferring(plain: Callable[[Variable, Any], Any]) -> Callable[[Variable, Any], Any]:
+        @functools.wraps(plain)
+        def method(left: Variable, right: Any) -> Any:
+            return NotImplemented if isinstance(right, cls) else plain(left, right)
+
+        return method
+
+    names = "matmul", "truediv", "floordiv", "mod", "and", "or", "xor", "lt", "le", "gt", "ge"
+    for name in names:
+        special = f"__{name}__"
+        setattr(pt.TensorVariable, special, deferring(getattr(pt.TensorVariable, special)))
 
 
 def patch_vectorize(cls: type[Op], rule: Callable[..., Any]) -> None:

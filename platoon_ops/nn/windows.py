@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numba.extending import register_jitable
 from pytensor.graph.basic import Variable
 
 from channel.extend import integer
@@ -17,10 +18,9 @@ Ints = tuple[int, ...]
 StaticShape = Sequence[int | None]
 
 
-def output_lengths(
-    shape: StaticShape, window: StaticShape, geometry: Sequence[Ints]
-) -> list[int | None]:
-    """Return the number of windows along each spatial axis, or None where it is not yet known.
+@register_jitable
+def count_windows(length: int, window: int, stride: int, padding: int, dilation: int) -> int:
+    """Return the number of windows along an axis. It is less than 1 if none fits.
 
     For example, a window of 3 with a dilation of 2 reaches over 5 entries. An axis of length 7
     with a padding of 1 has 9 entries, so with a stride of 2 it has 3 windows::
@@ -30,6 +30,13 @@ def output_lengths(
             ^   ^   ^
                 ^   ^   ^
     """
+    return (length + 2 * padding - dilation * (window - 1) - 1) // stride + 1
+
+
+def output_lengths(
+    shape: StaticShape, window: StaticShape, geometry: Sequence[Ints]
+) -> list[int | None]:
+    """Return the number of windows along each spatial axis, or None where it is not yet known."""
     lengths: list[int | None] = []
     for length, size, stride, padding, dilation in zip(shape[2:], window, *geometry, strict=True):
         if length is None or size is None:
@@ -37,8 +44,7 @@ def output_lengths(
         elif length == 0 and padding == 0:
             lengths.append(0)  # This is no error, since a rank's block of a tensor may be empty.
         else:
-            reach = dilation * (size - 1) + 1
-            lengths.append((length + 2 * padding - reach) // stride + 1)
+            lengths.append(count_windows(length, size, stride, padding, dilation))
     return lengths
 
 

@@ -18,7 +18,7 @@ from platoon_ops.parallel._tensor import (
     stack_of,
 )
 from platoon_ops.sharding import _extents
-from platoon_ops.sharding._layout import redistribute
+from platoon_ops.sharding._layout import Axis, redistribute
 
 
 @register_jitable
@@ -125,7 +125,7 @@ def _can_stack(a: DistributedTensor, b: DistributedTensor) -> bool:
     if (a.dtype, a.partition, a._static_shape) != (b.dtype, b.partition, b._static_shape):
         return False
     pairs = zip(a._layout.axes, b._layout.axes, strict=True)
-    return all(x.mesh_axis == y.mesh_axis and x.is_split_like(y) for x, y in pairs)
+    return a._layout.sharding == b._layout.sharding and all(x.is_split_like(y) for x, y in pairs)
 
 
 def _with_halo(
@@ -142,9 +142,9 @@ def _with_halo(
         if not any(pair):
             continue
         extents = eval_or_apply(_extents.widened, axis.extents, settings=pair)
-        wanted[k] = fetched[k] = axis.with_extents(extents)
+        wanted[k] = fetched[k] = Axis(axis.length, extents)
         if mode == "reflect" and not wraps[k]:
-            fetched[k] = axis.with_extents(eval_or_apply(mirrored_extents, extents, axis.length))
+            fetched[k] = Axis(axis.length, eval_or_apply(mirrored_extents, extents, axis.length))
             reflected.append(k)
     target = d._layout.with_axes(fetched)
     block = redistribute(d.local, d._layout, target, "halo", periodic=wraps)

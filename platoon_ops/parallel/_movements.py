@@ -73,11 +73,8 @@ def _paired_axes(
 
 def _regridded(layout: Layout, partition: Partition, mesh_axes: dict[int, int]) -> Layout:
     """Put the same blocks on another grid. ``mesh_axes`` maps the old grid's axes to the new."""
-    axes = [
-        axis if axis.mesh_axis is None else axis.on_mesh_axis(mesh_axes[axis.mesh_axis])
-        for axis in layout.axes
-    ]
-    return Layout(partition, tuple(axes))
+    old = map(layout.mesh_axis, range(len(layout.axes)))
+    return Layout.of(partition, layout.axes, [None if m is None else mesh_axes[m] for m in old])
 
 
 def _as_partial_sums(d: DistributedTensor, grid_axes: Sequence[int]) -> tuple[Variable, Layout]:
@@ -86,16 +83,16 @@ def _as_partial_sums(d: DistributedTensor, grid_axes: Sequence[int]) -> tuple[Va
     A vector of length 6 in two blocks becomes two partial sums of length 3. The blocks must be
     equally long. Return this rank's block, and the smaller tensor's layout.
     """
-    axes = list(d._layout.axes)
+    axes: list[int | Axis] = list(range(d.ndim))
     checks = []
     for k, axis in enumerate(d._layout.axes):
-        if axis.mesh_axis in grid_axes:
+        if d._layout.mesh_axis(k) in grid_axes:
             length = eval_or_apply(_extents.common_length, axis.extents, settings=(k,))
             axes[k] = Axis.even(length)
             if not axis.is_static:
                 checks.append(length)
     block = after(d.local, *checks) if checks else d.local
-    return block, d._layout.with_axes(axes)
+    return block, d._layout.rearranged(axes)
 
 
 def broadcast(
@@ -223,6 +220,7 @@ def pad(d: DistributedTensor, width: Any) -> DistributedTensor:
     array([0, 0, 1, 2, 3])
     """
     widths = widths_of(width, as_distributed(d, "pad").ndim)
+    # The sharding rules would balance the padded blocks, which takes an exchange.
     # Both lists describe the new blocks: in the padded tensor's indices, and in those of d.
     new = list(d._layout.axes)
     shifted = list(d._layout.axes)
@@ -231,8 +229,8 @@ def pad(d: DistributedTensor, width: Any) -> DistributedTensor:
             length, extents, in_old_indices = eval_or_apply(
                 _extents.padded, axis.extents, settings=pair
             )
-            new[k] = axis.with_extents(extents, length)
-            shifted[k] = axis.with_extents(in_old_indices)
+            new[k] = Axis(length, extents)
+            shifted[k] = Axis(axis.length, in_old_indices)
     block = redistribute_locally(d.local, d._layout, d._layout.with_axes(shifted), "pad")
     # An inner block stays as it is. A gradient must be able to tell it from that of d.
     return DistributedTensor(block.copy(), d._layout.with_axes(new))
@@ -261,9 +259,10 @@ def flatten(d: DistributedTensor) -> DistributedTensor:
     grid = d.partition.grid((rows, columns))
 
     # Split only the batch and the channels, so that each block is a contiguous range of features.
+    # The sharding rules would make the ranks that split space split the batch instead.
     batch, old_channels, *space = d._layout.axes
-    channels = Axis.even(old_channels.length, 1, columns)
-    target = Layout(grid, (batch, channels, *(Axis.even(axis.length) for axis in space)))
+    channels = Axis.even(old_channels.length, columns)
+    target = Layout.of(grid, [batch, channels, *(Axis.even(axis.length) for axis in space)], [0, 1])
     block = redistribute(d.local, d._layout, target, "flatten")
     first, *others = lengths_of(block)
     block = block.reshape((first, math.prod(others)))
@@ -271,8 +270,8 @@ def flatten(d: DistributedTensor) -> DistributedTensor:
     per_channel = 1
     for length in d.shape[2:]:
         per_channel = eval_or_apply(_extents.times, per_channel, length)
-    features = channels.with_extents(
-        eval_or_apply(_extents.scaled, channels.extents, per_channel),
+    features = Axis(
         eval_or_apply(_extents.times, channels.length, per_channel),
+        eval_or_apply(_extents.scaled, channels.extents, per_channel),
     )
-    return DistributedTensor(block, Layout(grid, (batch, features)))
+    return DistributedTensor(block, Layout.of(grid, [batch, features]))

@@ -1,9 +1,9 @@
 """Dot products and norms of whole tensors, in which each entry counts once."""
 
-import functools
-import operator
+from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from channel import Group
 from platoon_ops.ops.consume import tie
 from platoon_ops.ops.markers import replicate
+from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.parallel._tensor import DistributedTensor, as_operand
 
 
@@ -25,10 +26,47 @@ def _operands(tensors: Any, like: Any) -> list[Any]:
     return found
 
 
+def _product(x: Any, y: Any) -> Any:
+    """Multiply two tensors. Integers first get the type of their sum, so that they do not wrap."""
+    dtype = np.result_type(x.dtype, y.dtype)
+    if dtype.kind in "biu":
+        wide = "uint64" if dtype.kind == "u" else "int64"
+        x, y = x.astype(wide), y.astype(wide)
+    return x * y
+
+
+def _squared(x: Any) -> Any:
+    """Return the squared magnitudes, as floats."""
+    kind = np.dtype(x.dtype).kind
+    if kind != "f":
+        x = abs(x) if kind == "c" else x.astype("float64")
+    return x * x
+
+
+def _total(tensors: list[Any], group: Group | None) -> Variable:
+    """Return the sum of all entries of all tensors, with one all-reduce."""
+    terms: defaultdict[Group, list[Variable]] = defaultdict(list)
+    ordinary = []
+    for x in tensors:
+        if isinstance(x, DistributedTensor):
+            terms[x.partition.group].append(x._term_of_sum(tuple(range(x.ndim))))
+        else:
+            ordinary.append(x.sum())
+    sums = [all_reduce(pt.add(*own), replicated=True, group=at) for at, own in terms.items()]
+    # A bare block that was passed without like= would give each rank a different result. Here
+    # replicate serves only to catch that, by comparing the ordinary sums on the first call.
+    checked = replicate(
+        list(map(disconnected_grad, ordinary)), group=next(iter(terms), group),
+        name="ordinary tensors in dot or norm; blocks need like=",
+    )  # fmt: skip
+    return tie(pt.add(*sums, *ordinary), *checked)
+
+
 def dot(a: Any, b: Any, *, like: Any = None, group: Group | None = None) -> Variable:
     """Return the sum of the elementwise products of ``a`` and ``b``, as a replicated scalar.
 
-    Each entry counts once, however many ranks hold a copy of it.
+    Each entry counts once, however many ranks hold a copy of it. As in NumPy's ``dot``, complex
+    entries are not conjugated. A list takes one exchange.
 
     Parameters
     ----------
@@ -47,23 +85,8 @@ def dot(a: Any, b: Any, *, like: Any = None, group: Group | None = None) -> Vari
     >>> par.dot(d, np.array([1.0, 10.0, 100.0])).eval()
     array(321.)
     """
-    products = [
-        x * y if isinstance(x, DistributedTensor) else y * x
-        for x, y in zip(_operands(a, like), _operands(b, like), strict=True)
-    ]
-    sums = [product.sum() for product in products]
-    for product in products:
-        if isinstance(product, DistributedTensor):
-            group = product.partition.group
-            break
-    # A bare block that was passed without like= would give each rank a different result. Here
-    # replicate serves only to catch that, by comparing the ordinary sums on the first call.
-    ordinary = [total for total, x in zip(sums, products, strict=True) if isinstance(x, Variable)]
-    checked = replicate(
-        list(map(disconnected_grad, ordinary)), group=group,
-        name="ordinary tensors in dot or norm; blocks need like=",
-    )  # fmt: skip
-    return tie(functools.reduce(operator.add, sums), *checked)
+    pairs = zip(_operands(a, like), _operands(b, like), strict=True)
+    return _total([_product(x, y) for x, y in pairs], group)
 
 
 def norm(a: Any, *, like: Any = None, group: Group | None = None) -> Variable:
@@ -81,4 +104,4 @@ def norm(a: Any, *, like: Any = None, group: Group | None = None) -> Variable:
     >>> par.norm(gradient, like=w).eval()
     array(10.)
     """
-    return pt.sqrt(dot(a, a, like=like, group=group))
+    return pt.sqrt(_total(list(map(_squared, _operands(a, like))), group))

@@ -8,20 +8,18 @@ import numpy as np
 import pytensor
 from pytensor.compile import SharedVariable
 
-from platoon_ops.parallel._tensor import DistributedTensor, layout_of
-from platoon_ops.sharding._annotations import Block, block_of
+from platoon_ops.parallel._tensor import DistributedTensor
+from platoon_ops.sharding._annotations import block_in, layout_of, record_spread
 from platoon_ops.sharding._layout import Layout
 from platoon_ops.sharding._partition import Partition, as_partition
 
 _DRAWS = 1 << 20  # About how many random numbers to draw at a time, which bounds the memory used.
 
 
-def _variable(
-    value: np.ndarray, name: str | None, block: Block | None, layout: Layout | None
-) -> SharedVariable:
-    """Make a shared variable that records which block of which layout it holds, if any."""
+def _variable(value: np.ndarray, name: str | None, layout: Layout | None) -> SharedVariable:
+    """Make a shared variable that records the layout of which it holds a block, if any."""
     variable = pytensor.shared(value, name=name, shape=value.shape, borrow=True)
-    variable.tag.platoon_block, variable.tag.platoon_layout = block, layout
+    record_spread(variable, layout)
     return variable
 
 
@@ -50,9 +48,8 @@ def shared(value: Any, partition: Partition, *, name: str | None = None) -> Dist
     array([1., 2., 3., 4.])
     """
     value = value if hasattr(value, "shape") else np.asarray(value)
-    block = Block(tuple(value.shape), as_partition(partition).block(value.shape))
-    layout = Layout.even(partition, block.whole)
-    local = _variable(np.array(value[block.slices], order="C"), name, block, layout)
+    layout = Layout.even(as_partition(partition), value.shape)
+    local = _variable(np.array(value[block_in(layout).slices], order="C"), name, layout)
     return DistributedTensor(local, layout)
 
 
@@ -70,12 +67,7 @@ def shared_like(variable: Any, *, name: str | None = None) -> SharedVariable:
     variable = getattr(variable, "local", variable)
     if not isinstance(variable, SharedVariable):
         raise TypeError(f"shared_like takes a shared variable, not {variable!r}.")
-    return _variable(
-        np.zeros_like(variable.get_value(borrow=True)),
-        name,
-        block_of(variable),
-        layout_of(variable),
-    )
+    return _variable(np.zeros_like(variable.get_value(borrow=True)), name, layout_of(variable))
 
 
 @dataclass(frozen=True)

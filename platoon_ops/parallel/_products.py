@@ -10,6 +10,10 @@ For example, ``y = x @ w.T`` with 4 inputs and 6 outputs, on the work grid (1, 1
              multiplies                    and after the sum holds
     rank 0   x[:, 0:2] @ w[:, 0:2].T       y[:, 0:3]
     rank 1   x[:, 2:4] @ w[:, 2:4].T       y[:, 3:6]
+
+The exchanges are placed here and not by the sharding rules. Those split only what an operand has
+split already, on one mesh of all ranks. A work grid may be any ranks, and a third grid beside those
+of the input and the weights, from each of which one exchange fetches the blocks with their halos.
 """
 
 import math
@@ -68,9 +72,8 @@ def _on_work_grid(d: DistributedTensor, axis: int, work: Partition, mesh_axis: i
     It keeps its extents if the number of blocks stays the same, and is balanced otherwise.
     """
     old = d._layout.axes[axis]
-    if old.mesh_axis is not None and d.partition.shape[old.mesh_axis] == work.shape[mesh_axis]:
-        return old.on_mesh_axis(mesh_axis)
-    return Axis.even(old.length, mesh_axis, work.shape[mesh_axis])
+    count = work.shape[mesh_axis]
+    return old if d._layout.count(axis) == count > 1 else Axis.even(old.length, count)
 
 
 def window_axes(
@@ -93,9 +96,9 @@ def window_axes(
         settings = tuple(rest)  # This axis's stride, padding and dilation.
         mesh_axis = len(grid.shape) - len(window) + k
         count = eval_or_apply(_extents.window_count, length, size, settings=settings)
-        output = Axis.even(count, mesh_axis, grid.shape[mesh_axis])
+        output = Axis.even(count, grid.shape[mesh_axis])
         needed = eval_or_apply(_extents.under_windows, output.extents, size, settings=settings)
-        input_axes.append(output.with_extents(needed, length))
+        input_axes.append(Axis(length, needed))
         output_axes.append(output)
     return input_axes, output_axes
 
@@ -119,36 +122,43 @@ def _contract(
     filter_count, channels_per_group, *window = lengths(w)
     batch = _on_work_grid(d, 0, work, _BATCH)
     if groups == 1:
-        filters = Axis.even(filter_count, _FILTERS, work.shape[_FILTERS])
+        filters = Axis.even(filter_count, work.shape[_FILTERS])
         channels = weight_channels = _on_work_grid(d, 1, work, _CHANNELS)
+        channels_on = _CHANNELS
     else:
         # Split the groups over the ranks, and give each rank its groups' filters and channels.
-        by_group = Axis.even(groups, _FILTERS, work.shape[_FILTERS])
+        by_group = Axis.even(groups, work.shape[_FILTERS])
         filters_per_group = eval_or_apply(_extents.per_group, filter_count, settings=(groups,))
-        filters = by_group.with_extents(
-            eval_or_apply(_extents.scaled, by_group.extents, filters_per_group), filter_count
+        filters = Axis(
+            filter_count, eval_or_apply(_extents.scaled, by_group.extents, filters_per_group)
         )
-        channels = by_group.with_extents(
-            eval_or_apply(_extents.scaled, by_group.extents, channels_per_group),
+        channels = Axis(
             eval_or_apply(_extents.times, channels_per_group, groups),
+            eval_or_apply(_extents.scaled, by_group.extents, channels_per_group),
         )
-        weight_channels = Axis.even(channels_per_group)
-    x = reshard(d, Layout(work, (batch, channels, *input_space)), role)
-    weight_layout = Layout(work, (filters, weight_channels, *map(Axis.even, window)))
+        channels_on = _FILTERS
+        weight_channels = Axis.even(channels_per_group)  # The work grid has one rank for them.
+    space_on = range(_SPACE, len(work.shape))
+    input_layout = Layout.of(
+        work, [batch, channels, *input_space], [_BATCH, channels_on, *space_on]
+    )
+    weight_layout = Layout.of(
+        work, [filters, weight_channels, *map(Axis.even, window)], [_FILTERS, _CHANNELS]
+    )
+    partial_layout = Layout.of(work, [batch, filters, *output_space], [_BATCH, _FILTERS, *space_on])
+    x = reshard(d, input_layout, role)
     weights = reshard(w, weight_layout, f"{role} [weights]")
-    partial_layout = Layout(work, (batch, filters, *output_space))
     partial_sums = partial_layout.with_static_shape(multiply(x, weights))
 
     # The result's grid joins the work grid's axes for the filters and the channels into one.
     parts = work.shape[_FILTERS] * work.shape[_CHANNELS]
-    axes = [batch, Axis.even(filter_count, 1, parts), *output_space]
-    result = Layout(
+    result = Layout.of(
         work.grid((work.shape[_BATCH], parts, *work.shape[_SPACE:])),
-        tuple(axis.on_mesh_axis(k) for k, axis in enumerate(axes)),
+        [batch, Axis.even(filter_count, parts), *output_space],
     )
     y = redistribute(partial_sums, partial_layout, result, f"{role} [sum]", matched=[])
     if bias is not None:
-        shift = reshard(as_operand(bias), result.with_axes(result.axes[1:2]), f"{role} [bias]")
+        shift = reshard(as_operand(bias), result.rearranged([1]), f"{role} [bias]")
         y = y + shift.dimshuffle("x", 0, *["x"] * (y.ndim - 2))
     return DistributedTensor(y, result)
 

@@ -1,4 +1,8 @@
-"""Pooling and upsampling, in any number of dimensions. The result stays on the input's grid."""
+"""Pooling and upsampling, in any number of dimensions. The result stays on the input's grid.
+
+These place their own exchange. The sharding rules would gather the spatial axes for a maximum, and
+for the indexing that upsampling is, where a halo is enough.
+"""
 
 import math
 from collections.abc import Sequence
@@ -153,13 +157,13 @@ def upsample(
         else:
             scale = 0.0  # This tells the kernel to use the ratio of the lengths.
             length = as_length(value, "size")
-        axis = Axis.even(length, k, d.partition.shape[k])
+        axis = Axis.even(length, d.partition.shape[k])
         position = d._layout.position(k)
         extents, lower, upper, weights = eval_or_apply(
             _extents.samples, axis.extents, d.shape[k], position, settings=(rule, scale)
         )
         results.append(axis)
-        needs.append(axis.with_extents(extents, d.shape[k]))
+        needs.append(Axis(d.shape[k], extents))
         sources.append((lower, upper, weights))
 
     # Fetch those inputs, and interpolate along one axis after another.

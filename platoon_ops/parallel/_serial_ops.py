@@ -1,232 +1,239 @@
-"""Applying a serial operation, such as ``@`` or ``reshape``, to distributed tensors.
+"""Applying a serial graph to distributed tensors, with the exchanges that the partitioner places.
 
-The operation is built on placeholders for the whole tensors, and the partitioner turns that small
-graph into this rank's. This module translates both ways between a ``Layout`` and the partitioner's
-``Grid`` and ``Spread``.
+The partitioner works on one mesh of all the group's ranks, so the operands are first put on such a
+mesh. Ranks that are not on an operand's grid join it with empty blocks, which sends nothing.
 
-The two differ in what copies mean. The cotangents of a layout's copies are terms of a sum, while
-the partitioner gives all copies the whole cotangent. So an operand enters without copies, and the
-copies of a result leave through ``replicate``.
+Copies mean something else to the partitioner. The cotangents of a layout's copies are terms of a
+sum, while the partitioner gives all copies the whole cotangent. So an operand enters without
+copies, and the copies of a result leave through ``replicate``.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 
 from platoon_ops.ops.markers import replicate
-from platoon_ops.ops.shape_kernels import StaticOrSymbolic
+from platoon_ops.ops.shape_kernels import StaticOrSymbolic, eval_or_apply
+from platoon_ops.parallel._serial_graph import Blocks, SerialGraph
+from platoon_ops.schedule.graphs import rebuild
+from platoon_ops.sharding import _extents
 from platoon_ops.sharding._analysis import Analysis
 from platoon_ops.sharding._cuts import Cut
 from platoon_ops.sharding._emitter import Emitter
 from platoon_ops.sharding._explain import Report, repeated_work
-from platoon_ops.sharding._layout import Axis, Layout, known, redistribute, redistribute_locally
-from platoon_ops.sharding._loop_emitter import checked
+from platoon_ops.sharding._layout import (
+    Axis,
+    Layout,
+    empty_slice,
+    known,
+    redistribute,
+    redistribute_locally,
+)
+from platoon_ops.sharding._lengths import Length
 from platoon_ops.sharding._partition import Partition
-from platoon_ops.sharding._partitioner import prepared
+from platoon_ops.sharding._partitioner import finish_graph, prepared
 from platoon_ops.sharding._plan import Plan
 from platoon_ops.sharding._reshard import Spread
-from platoon_ops.sharding._spec import Grid, Shard, Sharding
-from platoon_ops.sharding._transfer import build_exchanges
+from platoon_ops.sharding._spec import REPLICATE, Shard, Sharding
 
 
-@dataclass(frozen=True, eq=False)
-class Blocks:
-    """What a distributed tensor consists of."""
+def apply_serial(serial: SerialGraph, replicated: bool = False) -> Blocks | Variable:
+    """Return the result of a serial graph.
 
-    local: Variable
-    layout: Layout
-
-
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply a function to all that is in nested lists, tuples and slices."""
-    if isinstance(value, list):
-        return [map_nested(function, each) for each in value]
-    if isinstance(value, tuple):
-        return tuple(map_nested(function, each) for each in value)
-    if isinstance(value, slice):
-        return slice(*map_nested(function, [value.start, value.stop, value.step]))
-    return function(value)
-
-
-def apply_serial(
-    function: Callable[..., Variable], arguments: Sequence[Any], replicated: bool
-) -> Blocks | Variable:
-    """Return ``function(*arguments)``, where some of the arguments are ``Blocks``.
-
-    The result is an ordinary tensor if ``replicated`` is set or if it is a scalar. Its type thus
-    does not depend on the number of ranks.
+    It is an ordinary tensor if ``replicated`` is set or if it is a scalar. Its type thus does not
+    depend on the number of ranks.
     """
-    operands = _Operands()
-    result = function(*map_nested(operands.placeholder, arguments))
-    (result,) = prepared([result], {}, {}, differentiable=True)
-    mesh = _mesh_for(list(operands.split.values()))
-    grid = Grid(
-        tuple(f"axis {m}" for m in range(len(mesh.shape))),
-        mesh.shape,
-        tuple(mesh.group.ranks[rank] for rank in mesh.ranks),
-    )
-    entering = {x: _on_mesh(blocks, mesh, grid) for x, blocks in operands.split.items()}
+    # The partitioner must not look at how the variables from outside were computed.
+    stand_ins = {x: x.type() for x in serial.captured}
+    outputs = rebuild([serial.result, *serial.updates.values()], stand_ins)
+    result, *updates = outputs = prepared(outputs, {}, {}, differentiable=True)
     replicated = replicated or result.ndim == 0
 
-    graph = Analysis([result], {}, differentiable=True)
-    shardings = {x: sharding for x, (_, sharding) in entering.items()}
-    plan = Plan(graph, grid, shardings, [(result, grid.replicated if replicated else None)])
+    operands = _Operands(serial.split, Analysis(outputs, {}, differentiable=True))
+    grid = operands.grid
+    goals = [(result, grid.replicated if replicated else None)]
+    goals += [(x, grid.replicated) for x in updates]
+    plan = Plan(operands.graph, grid, operands.shardings, goals)
     emitter = Emitter(plan, differentiable=True)
-    for x, value in operands.ordinary.items():
+    operands.give_to(emitter)
+    for x, value in (serial.ordinary | {new: old for old, new in stand_ins.items()}).items():
         emitter.give(x, value, emitter.replicated)
-    axes_by_cut: dict[Cut, Axis] = {}
-    for x, (blocks, sharding) in entering.items():
-        cuts = {}
-        for k, mesh_axes in sharding.split_axes.items():
-            axis, length = blocks.layout.axes[k], graph.shape(x)[k]
-            key = ("balanced", graph.equalities.key(length)) if axis.balanced else None
-            cuts[k] = Cut.of(grid, mesh_axes, axis.extents, key)
-            emitter.cuts.prefer(length, cuts[k])
-            axes_by_cut[cuts[k]] = axis
-        emitter.give(x, blocks.layout.checked(blocks.local, blocks.local), Spread(sharding, cuts))
+    emitter.emit(operands.graph.nodes)
 
-    emitter.emit(graph.nodes)
     spread = emitter.replicated if replicated else emitter.nearest(result, plan.reduced(result))
-    block, extents = _built(emitter, result, spread)
+    # The extents are built with the block, since they may take an exchange too, as after a mask.
+    symbolic = [cut.extents for cut in spread.cuts.values() if not cut.is_static]
+    others = [*map(emitter.whole, updates), *symbolic]
+    (block, *built), sent = finish_graph(emitter, [emitter.block(result, spread)], others)
+    Report(grid, {}, sent, repeated_work(plan)).warn()
+    for generator, update in zip(serial.updates, built, strict=False):
+        generator.default_update = update
     if replicated:
         return block
-    axes = [
-        axes_by_cut.get(spread.cuts[k]) or _axis_with(extents[k])
-        if k in spread.cuts
-        else Axis.even(block.shape[k] if n is None else n)
-        for k, n in enumerate(_static_shape(graph, result))
-    ]
-    return _leaving(block, spread, axes, mesh, grid)
-
-
-def _built(
-    emitter: Emitter, x: Variable, spread: Spread
-) -> tuple[Variable, dict[int, StaticOrSymbolic]]:
-    """Return this rank's block of a result, and the extents of each axis that is split.
-
-    They are built together, since the extents may take an exchange too, as they do after a mask.
-    """
-    demands = [pair for pairs in emitter.graph.demands.values() for pair in pairs]
-    (block,) = checked(emitter, [emitter.block(x, spread)], demands)
-    extents = {k: cut.extents for k, cut in spread.cuts.items()}
-    symbolic = [k for k, cut in spread.cuts.items() if not cut.is_static]
-    (block, *built), sent = build_exchanges(
-        [block, *(extents[k] for k in symbolic)], emitter.grid, emitter.sent_within
-    )
-    Report(emitter.grid, {}, sent, repeated_work(emitter.plan)).warn()
-    return block, extents | dict(zip(symbolic, built, strict=True))
+    return operands.leaving(result, block, spread, dict(zip(others, built, strict=True)))
 
 
 class _Operands:
-    """Makes the placeholders, and remembers what each stands for."""
+    """The distributed operands of a graph, on one mesh, and the way back for its result."""
 
-    def __init__(self) -> None:
-        self.split: dict[Variable, Blocks] = {}
-        self.ordinary: dict[Variable, Variable] = {}
-        self._lengths: dict[Variable, Variable] = {}
+    def __init__(self, split: dict[Variable, Blocks], graph: Analysis) -> None:
+        self.graph = graph
+        self._given = {x: _held_once(blocks) for x, blocks in split.items()}
+        covering = {x: _covering(blocks) for x, blocks in self._given.items()}
+        self._mesh = _mesh_for(list(self._given.values()), list(covering.values()))
+        self.grid = self._mesh._as_mesh()
 
-    def placeholder(self, value: Any) -> Any:
-        if isinstance(value, Blocks):
-            lengths = value.layout.lengths
-            x = pt.tensor(dtype=value.local.dtype, shape=tuple(map(known, lengths)))
-            self.split[x] = value
-            # In d.reshape((d.shape[0], -1)) the partitioner must see that the rows stay.
-            self._lengths.update({n: x.shape[k] for k, n in enumerate(lengths) if known(n) is None})
-            return x
-        if not isinstance(value, Variable) or isinstance(value, Constant):
-            return value
-        if value in self._lengths:
-            return self._lengths[value]
-        x = value.type()
-        self.ordinary[x] = value
-        return x
+        self.shardings: dict[Variable, Sharding] = {}
+        self._entering: dict[Variable, Blocks] = {}
+        #: For the operands that have stayed in place: the layout without the ranks that joined.
+        self._in_place: dict[Variable, Layout] = {}
+        for x, blocks in covering.items():
+            if blocks and blocks.layout.partition == self._mesh and not _is_everywhere(split[x]):
+                self._entering[x], self.shardings[x] = blocks, blocks.layout.sharding
+                self._in_place[x] = self._given[x].layout
+            else:
+                self._entering[x], self.shardings[x] = _moved(split[x], self._mesh)
+        #: By a cut's mesh axes and key: the operand's axis that has it, and its number of blocks.
+        self._axes: dict[Hashable, tuple[Axis, int]] = {}
+
+    def give_to(self, emitter: Emitter) -> None:
+        """Tell the emitter each operand's block, and where the blocks are cut."""
+        for x, blocks in self._entering.items():
+            layout, cuts = blocks.layout, {}
+            own = self._in_place.get(x, layout)
+            for k, mesh_axes in self.shardings[x].split_axes.items():
+                length, key = self.graph.shape(x)[k], None
+                if own.axes[k].balanced:
+                    key = "balanced", own.count(k), self.graph.equalities.key(length)
+                cuts[k] = Cut.of(self.grid, mesh_axes, layout.axes[k].extents, key)
+                emitter.cuts.prefer(length, cuts[k])
+                self._axes.setdefault((mesh_axes, cuts[k].key), (own.axes[k], own.count(k)))
+            block = layout.checked(blocks.local, blocks.local)
+            emitter.give(x, block, Spread(self.shardings[x], cuts))
+
+    def leaving(
+        self, result: Variable, block: Variable, spread: Spread, built: dict[Variable, Variable]
+    ) -> Blocks:
+        """Return a result with its layout. ``built`` has the finished form of symbolic extents."""
+        axes = []
+        kept = [slice(None)] * len(self._mesh.shape)
+        for k, length in enumerate(self.graph.shape(result)):
+            cut = spread.cuts.get(k)
+            if cut is None:
+                axis = Axis.even(self._length(length, block.shape[k]))
+            elif (cut.mesh_axes, cut.key) in self._axes:
+                axis, count = self._axes[cut.mesh_axes, cut.key]
+                if count < self.grid.count(cut.mesh_axes):  # The ranks that joined are idle again.
+                    kept[cut.mesh_axes[0]] = slice(count)
+            else:
+                axis = _axis_with(cut.extents if cut.is_static else built[cut.extents])
+            axes.append(replace(axis, length=self._length(length, axis.length)))
+
+        copies = spread.sharding.where(REPLICATE)
+        if self.grid.count(copies) > 1:
+            block = replicate(block, group=self.grid.group(copies))
+        layout = Layout.regrouped(self._mesh[tuple(kept)], spread.sharding, axes)
+        # On some ranks the block may be an operand's own, from which a gradient must tell it.
+        return Blocks(block.copy() if layout.partition.active else empty_slice(block), layout)
+
+    def _length(self, length: Length, otherwise: StaticOrSymbolic) -> StaticOrSymbolic:
+        """Return a length as a number, or else as the very variable that an operand has for it."""
+        equalities = self.graph.equalities
+        if (static := equalities.key(length).known) is not None:
+            return static
+        for x, blocks in self._given.items():
+            for other, value in zip(self.graph.shape(x), blocks.layout.lengths, strict=True):
+                if equalities.same(length, other):
+                    return value
+        return otherwise
 
 
-def _mesh_of(layout: Layout) -> Partition | None:
-    """Return a layout's grid without its axes of one rank, if the partitioner can work on it.
+def _is_everywhere(blocks: Blocks) -> bool:
+    """Whether there are several ranks, and each of them holds the whole tensor."""
+    partition = blocks.layout.partition
+    return blocks.layout.sharding.is_replicated and 1 < partition.size == partition.group.size
 
-    That takes all ranks of the group, no copies, and no split of an axis that broadcasts.
+
+def _held_once(blocks: Blocks) -> Blocks:
+    """Drop the ranks that hold a further copy, and the axes of the grid that have one rank."""
+    local, layout = blocks.local, blocks.layout
+    if layout.replicated_axes:
+        local, layout = layout.first_copy(local)
+    return Blocks(local, layout.squeezed())
+
+
+def _covering(blocks: Blocks) -> Blocks | None:
+    """Return the same blocks on a grid of all ranks, where the idle ones have empty blocks.
+
+    One axis of the grid grows, so a 2 x 2 grid among 6 ranks becomes 3 x 2. The result is None if
+    there is no such grid, as among 5 ranks, or if it would split an axis that broadcasts.
     """
-    partition = layout.partition
-    if partition.size < partition.group.size or layout.replicated_axes:
+    layout = blocks.layout
+    partition, sharding = layout.partition, layout.sharding
+    splittable = [k for k, n in enumerate(layout.lengths) if known(n) != 1]
+    if any(k not in splittable for k in sharding.split_axes):
         return None
-    if any(known(axis.length) == 1 and axis.mesh_axis is not None for axis in layout.axes):
-        return None
-    return partition.grid([n for n in partition.shape if n > 1] or 1)
+    idle = [rank for rank in range(partition.group.size) if rank not in partition.ranks]
+    if not idle:
+        return blocks
+    if partition.size == 1 and splittable:
+        sharding = Sharding((Shard(splittable[0]),))
+    for k, (m,) in sharding.split_axes.items():
+        count, left_over = divmod(len(idle), partition.size // partition.shape[m])
+        if left_over:
+            continue
+        added = np.reshape(idle, (*partition.shape[:m], count, *partition.shape[m + 1 :]))
+        axes = list(layout.axes)
+        extents = eval_or_apply(_extents.with_empty_blocks, axes[k].extents, settings=(count,))
+        axes[k] = Axis(axes[k].length, extents)
+        mesh = partition._on(np.concatenate([partition._grid, added], m))
+        larger = Layout(mesh, sharding, tuple(axes))
+        if partition.active:
+            return Blocks(blocks.local, larger)
+        # An idle rank's block is empty on every axis, and must now be so on this one only.
+        return Blocks(redistribute_locally(blocks.local, layout, larger, "repartition"), larger)
+    return None
 
 
-def _mesh_for(operands: Sequence[Blocks]) -> Partition:
-    """Return the mesh of the first operand that has one, or else all ranks in a line."""
-    for blocks in operands:
-        if mesh := _mesh_of(blocks.layout):
-            return mesh
-    group = operands[0].layout.partition.group
+def _mesh_for(given: Sequence[Blocks], covering: Sequence[Blocks | None]) -> Partition:
+    """Return the mesh of the operand that uses most ranks, or else all ranks in a line."""
+    pairs = zip(given, covering, strict=True)
+    sizes = [(own.layout.partition.size, all_.layout.partition) for own, all_ in pairs if all_]
+    if sizes:
+        return max(sizes, key=lambda pair: pair[0])[1]
+    group = given[0].layout.partition.group
     return Partition(group.size, group=group)
 
 
-def _on_mesh(blocks: Blocks, mesh: Partition, grid: Grid) -> tuple[Blocks, Sharding]:
-    """Bring an operand onto the mesh, if it is not there, and return it with its sharding."""
-    layout = blocks.layout
-    if _mesh_of(layout) == mesh:
-        kept = [m for m, count in enumerate(layout.partition.shape) if count > 1]
-        sharding = grid.replicated
-        for k, axis in enumerate(layout.axes):
-            if axis.mesh_axis is not None:
-                sharding = sharding.replace([kept.index(axis.mesh_axis)], Shard(k))
-        return blocks, sharding
+def _moved(blocks: Blocks, mesh: Partition) -> tuple[Blocks, Sharding]:
+    """Bring an operand onto a mesh that is not its own, where all ranks share one of its axes.
 
-    local, source = layout.first_copy(blocks.local)
+    A layout has one mesh axis for that, so the sharding on all of them is returned too.
+    """
+    layout = blocks.layout
     candidates = [k for k, n in enumerate(layout.lengths) if known(n) != 1]
     if not candidates or mesh.size == 1:
-        whole = Layout.replicated(mesh, layout.lengths)
+        whole = Layout.of(mesh, list(map(Axis.even, layout.lengths)), [])
+        local, source = layout.first_copy(blocks.local)
         local = redistribute(local, source, whole, "assemble", replicated=True)
-        return Blocks(local, whole), grid.replicated
-    # All ranks share the axis that is split most already, or else the longest.
-    k = max(
-        candidates, key=lambda k: (source.partition.shape[k], known(layout.lengths[k]) or math.inf)
-    )
+        return Blocks(local, whole), whole.sharding
+    # Take the axis that is split most already, or else the longest.
+    k = max(candidates, key=lambda k: (layout.count(k), known(layout.lengths[k]) or math.inf))
     shape = [mesh.size if each == k else 1 for each in range(len(layout.axes))]
     target = Layout.even(mesh.grid(shape), layout.lengths)
-    if source.partition.size == 1 and layout.partition.size == mesh.size:  # All have all of it.
+    if _is_everywhere(blocks):
         local = redistribute_locally(blocks.local, layout, target, "repartition")
     else:
-        local = redistribute(local, source, target, "repartition")
-    return Blocks(local, target), grid.replicated.replace(grid.axes, Shard(k))
-
-
-def _static_shape(graph: Analysis, x: Variable) -> list[int | None]:
-    return [graph.equalities.key(length).known for length in graph.shape(x)]
+        local = redistribute(blocks.local, layout, target, "repartition")
+    return Blocks(local, target), Sharding((Shard(k),) * len(mesh.shape))
 
 
 def _axis_with(extents: StaticOrSymbolic) -> Axis:
-    """Return the axis that has these extents. Its mesh axis is still to be set."""
+    """Return the axis that has these extents."""
     if isinstance(extents, Variable):
-        return Axis(extents[-1, 1], extents, None)
+        return Axis(extents[-1, 1], extents)
     length = int(extents[-1, 1])
-    is_balanced = np.array_equal(extents, Axis.even(length, 0, len(extents)).extents)
-    return Axis(length, extents, None, is_balanced)
-
-
-def _leaving(
-    block: Variable, spread: Spread, axes: Sequence[Axis], mesh: Partition, grid: Grid
-) -> Blocks:
-    """Return a result on a partition whose axis k splits the tensor's axis k.
-
-    If ranks hold copies, the partition has one more axis for them, at its end.
-    """
-    splitting = [spread.cuts[k].mesh_axes if k in spread.cuts else () for k in range(len(axes))]
-    order = [m for mesh_axes in splitting for m in mesh_axes]
-    unused = tuple(m for m in grid.axes if m not in order)
-    shape = list(map(grid.count, splitting))
-    if grid.count(unused) > 1:
-        shape.append(grid.count(unused))
-        block = replicate(block, group=grid.group(unused))
-    partition = mesh.transpose(*order, *unused).grid(shape)
-    placed = (replace(axis, mesh_axis=k if splitting[k] else None) for k, axis in enumerate(axes))
-    # On some ranks the block may be an operand's own. A gradient must be able to tell them apart.
-    return Blocks(block.copy(), Layout(partition, tuple(placed)))
+    return Axis(length, extents, np.array_equal(extents, Axis.even(length, len(extents)).extents))

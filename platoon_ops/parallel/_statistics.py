@@ -1,6 +1,5 @@
 """Batch normalisation and losses, whose means run over all ranks' entries."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from platoon_ops.parallel._tensor import (
     assemble,
     reshard,
 )
-from platoon_ops.sharding._layout import Layout
 
 
 def _with_channels(d: Any, caller: str) -> DistributedTensor:
@@ -37,26 +35,23 @@ def as_batch(d: Any) -> Any:
     return d
 
 
-def _per_channel(d: Any, vector: Any) -> Variable:
-    """Return a vector's entries for this rank's channels, shaped to broadcast over its block."""
+def _per_channel(d: Any, vector: Any) -> Any:
+    """Return a vector with an entry for each channel, shaped to broadcast over ``d``."""
     vector = as_operand(vector)
-    if isinstance(d, DistributedTensor):
-        vector = reshard(vector, d._layout.with_axes(d._layout.axes[1:2]), "batch_norm")
-    elif isinstance(vector, DistributedTensor):
-        vector = assemble(vector)
-    return vector.dimshuffle("x", 0, *["x"] * (d.ndim - 2))
-
-
-def _blockwise(d: Any, function: Callable[[Variable], Variable]) -> Any:
-    """Apply a function to this rank's block, which for an ordinary tensor is all of it."""
-    return d.like(function(d.local)) if isinstance(d, DistributedTensor) else function(d)
+    if vector.ndim != 1:
+        raise ValueError(f"batch_norm needs a vector here, not a tensor of {vector.ndim} axes.")
+    if not isinstance(vector, DistributedTensor):
+        return pt.shape_padright(vector, d.ndim - 2)
+    if not isinstance(d, DistributedTensor):
+        return pt.shape_padright(assemble(vector), d.ndim - 2)
+    return vector[(slice(None), *[None] * (d.ndim - 2))]
 
 
 def channel_moments(d: Any) -> tuple[Variable, Variable]:
     """Return each channel's mean and biased variance over the whole tensor, replicated."""
     axes = 0, *range(2, d.ndim)
     mean = d.mean(axes)
-    return mean, _blockwise(d, lambda x: (x - _per_channel(d, mean)) ** 2).mean(axes)
+    return mean, ((d - _per_channel(d, mean)) ** 2).mean(axes)
 
 
 def batch_norm(
@@ -89,11 +84,11 @@ def batch_norm(
     """
     d = as_batch(d)
     mean, variance = (_per_channel(d, x) for x in moments or channel_moments(d))
-    factor = 1 / pt.sqrt(variance + np.array(epsilon, np.result_type(variance.dtype, "float32")))
+    factor = (variance + np.array(epsilon, np.result_type(variance.dtype, "float32"))) ** -0.5
     if scale is not None:
         factor = factor * _per_channel(d, scale)
-    y = _blockwise(d, lambda x: (x - mean) * factor)
-    return y if shift is None else _blockwise(y, lambda x: x + _per_channel(d, shift))
+    y = (d - mean) * factor
+    return y if shift is None else y + _per_channel(d, shift)
 
 
 def mean_squared_error(d: DistributedTensor, target: Any) -> Variable:
@@ -144,8 +139,11 @@ def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
         labels = labels.like(_checked(labels.local, d.shape[1]))
     else:
         labels = _checked(labels, d.shape[1])
-    samples = Layout(d.partition, (d._layout.axes[0], *d._layout.axes[2:]))
+    samples = d._layout.rearranged([0, *range(2, d.ndim)])
     local_labels = reshard(labels, samples, "cross_entropy")
+
+    # The sharding rules take as many exchanges on most grids. But they would first have to move the
+    # logits off a grid that the idle ranks cannot extend, such as 2 x 2 among 5 ranks.
     group = d.partition.along(1)
 
     def over_classes(x: Variable, op: str) -> Variable:

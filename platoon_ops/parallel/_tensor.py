@@ -1,6 +1,5 @@
 """The distributed tensor, and the conversions between it and ordinary tensors."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,19 +9,19 @@ import numpy as np
 import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs, toposort
 
 from channel.extend import Exchange, Kind, Purpose, integer, source_line
-from platoon_ops._compat.pytensor import patch_matmul, register_as_tensor
+from platoon_ops._compat.pytensor import patch_operators, register_as_tensor
 from platoon_ops.ops.consume import after, tie
 from platoon_ops.ops.gather_scatter import AllGather
 from platoon_ops.ops.markers import replicate
 from platoon_ops.ops.perform_op import is_float
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.ops.shape_kernels import StaticOrSymbolic, eval_or_apply
-from platoon_ops.parallel._serial_ops import Blocks, apply_serial, map_nested
-from platoon_ops.schedule.graphs import copy_node
+from platoon_ops.parallel._serial_graph import Blocks, SerialGraph, map_nested
+from platoon_ops.parallel._serial_ops import apply_serial
 from platoon_ops.sharding import _extents
+from platoon_ops.sharding._annotations import layout_of
 from platoon_ops.sharding._layout import (
     Axis,
     Layout,
@@ -33,6 +32,7 @@ from platoon_ops.sharding._layout import (
     redistribute_locally,
 )
 from platoon_ops.sharding._partition import Partition, as_partition
+from platoon_ops.sharding._partitioner import ranks_at
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -42,16 +42,20 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callab
     return lambda self, other: self._combine(function, other)
 
 
+def _unwrapped(x: Any) -> Any:
+    """Return ``Blocks`` for a distributed tensor or a layer's parameter, and else ``x``."""
+    layout = x._layout if isinstance(x, DistributedTensor) else layout_of(x)
+    return Blocks(getattr(x, "local", x), layout) if layout else x
+
+
+def _wrapped(x: Any) -> Any:
+    return DistributedTensor(x.local, x.layout) if isinstance(x, Blocks) else x
+
+
 def _by_rules(function: Callable[..., Variable], *arguments: Any, replicated: bool = False) -> Any:
     """Apply a serial function to whole tensors, with the exchanges that the partitioner places."""
-
-    def unwrapped(x: Any) -> Any:
-        if layout := x._layout if isinstance(x, DistributedTensor) else layout_of(x):
-            return Blocks(getattr(x, "local", x), layout)
-        return x
-
-    result = apply_serial(function, map_nested(unwrapped, arguments), replicated)
-    return DistributedTensor(result.local, result.layout) if isinstance(result, Blocks) else result
+    serial = SerialGraph(function, map_nested(_unwrapped, arguments))
+    return _wrapped(apply_serial(serial, replicated))
 
 
 def _reduction(name: str) -> Callable[..., Variable]:
@@ -90,6 +94,8 @@ class DistributedTensor:
     array([1., 3., 5.])
     >>> d.map(pt.square).sum().eval()  # over all ranks
     array(30.)
+    >>> par.assemble(d.map(pt.cumsum)).eval()  # the function sees the whole tensor
+    array([ 0.,  1.,  3.,  6., 10.])
     >>> d.owner(4)
     1
     >>> par.assemble(d[1:].reshape(2, 2).T @ d[:2]).eval()
@@ -141,54 +147,48 @@ class DistributedTensor:
         """Return a tensor that is split like this one, with ``local`` as this rank's block."""
         return DistributedTensor(pt.as_tensor_variable(local), self._layout)
 
-    def map(self, function: Callable[..., Any], *others: Any) -> "DistributedTensor":
-        """Apply an elementwise function, as in ``d.map(pt.tanh)`` or ``d.map(pt.maximum, other)``.
+    def map(self, function: Callable[..., Any], *others: Any) -> Any:
+        """Apply a function of PyTensor's, as in ``d.map(pt.tanh)`` or ``d.map(pt.maximum, other)``.
 
-        The function gets this rank's block of each operand. It may also refer to scalar variables
-        from outside, which must be replicated. Any other tensor has to be passed as an operand.
+        The function gets the whole tensors, and may do with them whatever a serial program can. An
+        elementwise one sends nothing. A result that is known to have this tensor's shape is split
+        like it. Variables that the function refers to from outside must be replicated.
         """
-        return self._combine(functools.partial(self._call_on_blocks, function), *others)
+        operands = self._with(others)
+        lead = _leading(operands)
+        serial = SerialGraph(function, list(map(_unwrapped, operands)))
+        placeholder = next(x for x, blocks in serial.split.items() if blocks.local is lead.local)
+        if serial.is_elementwise_in(placeholder):
+            # Each rank can work on the block that it has, which holds for copies and any grid too.
+            return lead.like(serial.on_blocks(lead._blocks_for(serial, placeholder)))
+        result = _wrapped(apply_serial(serial))
+        # Symbolic lengths are equal here only if they are one variable.
+        if isinstance(result, DistributedTensor) and result.shape == lead.shape:
+            return lead.like(reshard(result, lead._layout, "map"))
+        return result
 
-    def _call_on_blocks(self, function: Callable[..., Any], *blocks: Any) -> Variable:
-        """Return ``function(*blocks)``, with ``replicate`` around the scalars that it closes over.
+    def _blocks_for(self, serial: SerialGraph, own: Variable) -> dict[Variable, Variable]:
+        """Return this rank's block of all that an elementwise graph reads. ``own`` is ``self``."""
+        blocks = {own: self.local}
+        for x, value in (serial.split | serial.ordinary).items():
+            if x is not own:
+                blocks[x] = self._matching_block(_wrapped(value))
+        for x in (*serial.captured, *serial.constants):
+            blocks[x] = x if all(x.type.broadcastable) else self._matching_block(x)
+        # In d.map(lambda x: a * x), each rank multiplies only its own block by the scalar a, so the
+        # gradient for a must be summed over the ranks. All such scalars share one exchange.
+        scalars = [x for x in serial.captured if blocks[x] is x and is_float(x)]
+        blocks.update(zip(scalars, replicate(scalars, group=self.partition.group), strict=True))
+        return blocks
 
-        In ``d.map(lambda x: a * x)``, each rank multiplies only its own block by ``a``, so the
-        gradient for ``a`` must be summed over the ranks. ``replicate(a)`` does that.
-        """
-        # Call the function on placeholders, to tell its arguments from what it closes over.
-        placeholders = {x: x.type() for x in blocks if isinstance(x, Variable)}
-        result = function(*(placeholders[x] if isinstance(x, Variable) else x for x in blocks))
-        from_blocks = set(placeholders.values())
-        captured = []
-        for node in toposort([result]):
-            if from_blocks.intersection(node.inputs):
-                captured += [x for x in node.inputs if x not in from_blocks and is_float(x)]
-                from_blocks.update(node.outputs)
-        captured = [x for x in dict.fromkeys(captured) if not _is_constant(x)]
-        if not all(all(x.type.broadcastable) for x in captured):
-            raise ValueError("map's function refers to a tensor. Pass that to map as an operand.")
-
-        # Rebuild the function's graph on the real blocks and the marked scalars.
-        replacements = {placeholder: x for x, placeholder in placeholders.items()}
-        marked = replicate(captured, group=self.partition.group)
-        replacements.update(zip(captured, marked, strict=True))
-        for node in list(toposort([result], captured)):
-            if node.outputs[0] in from_blocks:
-                inputs = [replacements.get(x, x) for x in node.inputs]
-                replacements.update(zip(node.outputs, copy_node(node, inputs), strict=True))
-        return replacements.get(result, result)
+    def _with(self, others: Sequence[Any]) -> list[Any]:
+        """Return this tensor and the other operands. A Python number stays one, for its dtype."""
+        return [self, *(x if isinstance(x, int | float) else as_operand(x) for x in others)]
 
     def _combine(self, function: Callable[..., Any], *others: Any) -> "DistributedTensor":
-        """Bring all operands into one layout, and apply an elementwise function to their blocks.
-
-        The layout is that of the distributed operand that is broadcast least: the one with the most
-        axes, and among those the first with the fewest axes of length 1.
-        """
-        operands = [self, *(x if isinstance(x, int | float) else as_operand(x) for x in others)]
-        lead = max(
-            (x for x in operands if isinstance(x, DistributedTensor)),
-            key=lambda x: (x.ndim, -x._static_shape.count(1)),
-        )
+        """Bring all operands into one layout, and apply an elementwise function to their blocks."""
+        operands = self._with(others)
+        lead = _leading(operands)
         blocks = [x.local if x is lead else lead._matching_block(x) for x in operands]
         return lead.like(function(*blocks))
 
@@ -201,10 +201,9 @@ class DistributedTensor:
             return other
         if other.ndim > self.ndim:
             raise ValueError(f"{self} cannot be combined with a tensor of {other.ndim} axes.")
-        pairs = zip(self._layout.axes[self.ndim - other.ndim :], lengths(other), strict=True)
-        axes = [Axis.even(1) if known(n) == 1 else axis for axis, n in pairs]
-        block = reshard(other, self._layout.with_axes(axes), "arithmetic")
-        return pt.shape_padleft(block, self.ndim - other.ndim)
+        pairs = enumerate(lengths(other), self.ndim - other.ndim)
+        axes = [Axis.even(1) if known(n) == 1 else k for k, n in pairs]
+        return reshard(other, self._layout.rearranged(axes), "arithmetic")
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -226,13 +225,13 @@ class DistributedTensor:
         return True
 
     def __invert__(self) -> "DistributedTensor":
-        return self.map(operator.invert)
+        return self._combine(operator.invert)
 
     def __neg__(self) -> "DistributedTensor":
-        return self.map(operator.neg)
+        return self._combine(operator.neg)
 
     def __abs__(self) -> "DistributedTensor":
-        return self.map(operator.abs)
+        return self._combine(operator.abs)
 
     def astype(self, dtype: Any) -> "DistributedTensor":
         """Convert the entries to another type."""
@@ -240,7 +239,7 @@ class DistributedTensor:
 
     def clip(self, low: Any, high: Any) -> "DistributedTensor":
         """Limit the entries to a range."""
-        return self.map(pt.clip, low, high)
+        return self._combine(pt.clip, low, high)
 
     def __matmul__(self, other: Any) -> Any:
         return _by_rules(operator.matmul, self, as_operand(other))
@@ -293,21 +292,27 @@ class DistributedTensor:
         """Return an ``axis`` argument as a tuple of non-negative axes. None means all of them."""
         return normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
 
+    def _term_of_sum(self, axes: Sequence[int]) -> Variable:
+        """Return this rank's term of a sum over some axes, padded with zeros to the sum's shape.
+
+        One all-reduce completes it on any grid, together with the terms of tensors on other grids.
+        The sharding rules need all operands on one mesh, and gather the kept axes in a further
+        exchange for each that is split.
+        """
+        d = self._first_copy()
+        term = d._layout.checked(d.local, d.local.sum(axes))
+        kept = d._layout.rearranged([k for k in range(d.ndim) if k not in axes])
+        if not kept.axes:
+            return term
+        return redistribute_locally(term, kept, Layout.replicated(d.partition, kept.lengths), "sum")
+
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
         """Return the sum over some axes or all, as a replicated ordinary tensor.
 
         A block that several ranks hold, as after :func:`broadcast`, counts once.
         """
-        d = self._first_copy()
         axes = self._axes(axis)
-        total = d._layout.checked(d.local, d.local.sum(axes))
-        kept = [each for k, each in enumerate(d._layout.axes) if k not in axes]
-        if kept:
-            # Pad this rank's partial sums with zeros to the result's shape, for the all-reduce.
-            partial = d._layout.with_axes(kept)
-            whole = Layout.replicated(partial.partition, partial.lengths)
-            total = redistribute_locally(total, partial, whole, "sum")
-        total = all_reduce(total, replicated=True, group=self.partition.group)
+        total = all_reduce(self._term_of_sum(axes), replicated=True, group=self.partition.group)
         return pt.expand_dims(total, axes) if keepdims else total
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
@@ -320,8 +325,7 @@ class DistributedTensor:
         """Put the axes in this order, or reverse them. Nothing is sent."""
         given = np.ravel(axes).tolist()  # Both transpose(1, 0) and transpose((1, 0)) work.
         order = self._axes(given if given else range(self.ndim)[::-1])
-        layout = self._layout.with_axes(self._layout.axes[k] for k in order)
-        return DistributedTensor(self.local.transpose(order), layout)
+        return DistributedTensor(self.local.transpose(order), self._layout.rearranged(order))
 
     @property
     def T(self) -> "DistributedTensor":
@@ -356,9 +360,13 @@ class DistributedTensor:
         return ranks[0] if isinstance(ranks, Variable) else int(ranks[0])
 
 
-def _is_constant(x: Variable) -> bool:
-    """Whether ``x`` is computed from constants alone."""
-    return all(isinstance(item, Constant) for item in graph_inputs([x]))
+def _leading(operands: Sequence[Any]) -> DistributedTensor:
+    """Return the distributed operand that is broadcast least, whose layout the result takes.
+
+    It is the one with the most axes, and among those the first with the fewest axes of length 1.
+    """
+    distributed = [x for x in operands if isinstance(x, DistributedTensor)]
+    return max(distributed, key=lambda x: (x.ndim, -x._static_shape.count(1)))
 
 
 def as_length(value: Any, role: str) -> StaticOrSymbolic:
@@ -387,18 +395,13 @@ def as_operand(x: Any) -> Any:
     return x if isinstance(x, DistributedTensor) else pt.as_tensor_variable(x)
 
 
-def layout_of(x: Any) -> Layout | None:
-    """Return the layout that ``shared`` or ``shared_like`` recorded on a variable, or None."""
-    return getattr(getattr(x, "tag", None), "platoon_layout", None)
-
-
 @register_as_tensor(DistributedTensor)
 def _refuse(d: DistributedTensor, *args: Any, **kwargs: Any) -> NoReturn:
     """Give a helpful error when a distributed tensor is passed to one of PyTensor's functions."""
     raise TypeError(f"{d} is no ordinary tensor. Use its map or its local, or assemble it.")
 
 
-patch_matmul(DistributedTensor)
+patch_operators(DistributedTensor)
 
 
 def lengths(x: Any) -> Sequence[StaticOrSymbolic]:
@@ -439,7 +442,9 @@ def reshard(x: Any, target: Layout, role: str) -> Variable:
 def from_stack(blocks: Variable, layout: Layout, count: StaticOrSymbolic) -> DistributedTensor:
     """Join ``count`` tensors of one layout on a new first axis, given their stacked blocks."""
     blocks = blocks if layout.partition.active else empty_slice(blocks)
-    return DistributedTensor(blocks, layout.with_axes([Axis.even(count), *layout.axes]))
+    return DistributedTensor(
+        blocks, layout.rearranged([Axis.even(count), *range(len(layout.axes))])
+    )
 
 
 def stack_of(d: DistributedTensor) -> Variable:
@@ -526,7 +531,7 @@ def from_block(local: Any, partition: Partition, shape: Any = None) -> Distribut
     shapes = AllGather.of(exchange).build(local.shape)
     axes = []
     for k, count in enumerate(partition.shape):
-        ranks_at = np.moveaxis(partition._grid, k, 0).reshape(count, -1)
-        length, extents = eval_or_apply(_extents.of_blocks, shapes, ranks_at, settings=(k,))
-        axes.append(Axis(length, extents, k if count > 1 else None, balanced=count == 1))
-    return DistributedTensor(tie(local, shapes), Layout(partition, tuple(axes)))
+        holders = np.take(partition.ranks, ranks_at(partition._as_mesh(), (k,)))
+        length, extents = eval_or_apply(_extents.of_blocks, shapes, holders, settings=(k,))
+        axes.append(Axis(length, extents, balanced=count == 1))
+    return DistributedTensor(tie(local, shapes), Layout.of(partition, axes))

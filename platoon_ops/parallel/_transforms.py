@@ -12,7 +12,7 @@ from pytensor.scan.utils import until
 
 from platoon_ops._compat.pytensor import parts_of_step, patch_function
 from platoon_ops.parallel._movements import all_sum_reduce
-from platoon_ops.parallel._serial_ops import map_nested
+from platoon_ops.parallel._serial_graph import map_nested
 from platoon_ops.parallel._tensor import (
     DistributedTensor,
     assemble,
@@ -77,11 +77,11 @@ def _by_steps(d: DistributedTensor) -> tuple[Variable, Layout | None]:
     """Return this rank's blocks of all of ``d[0]``, ``d[1]``, …, and the layout of one of them."""
     if d.ndim == 1:
         return assemble(d), None
-    steps, *axes = d._layout.axes
-    if steps.mesh_axis is not None:  # Every rank takes all steps.
-        layout = d._layout.with_axes([Axis.even(steps.length), *axes])
+    others = range(1, d.ndim)
+    if d._layout.count(0) > 1:  # Every rank takes all steps.
+        layout = d._layout.rearranged([Axis.even(d._layout.lengths[0]), *others])
         d = DistributedTensor(reshard(d, layout, "scan"), layout)
-    return stack_of(d), d._layout.with_axes(axes)
+    return stack_of(d), d._layout.rearranged(others)
 
 
 class _Step:

@@ -1,7 +1,12 @@
-"""Marks on shared variables that tell a checkpoint how their values are spread over the ranks.
+"""The record on a shared variable that says how its value is spread over the ranks.
 
-A mark is kept in the variable's ``tag``. A variable without one is taken to be replicated, which
-means that all ranks hold the same value.
+It is kept in the variable's ``tag``, and is one of these:
+
+- A ``Layout``: the variable holds this rank's block of a tensor that is split so.
+- A ``Storage``: the variable stands for a whole tensor, whose block is in another variable.
+- A ``Mark``: the ranks hold different values, which the user manages.
+
+A variable without one is replicated, which means that all ranks hold the same value.
 """
 
 import operator
@@ -10,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from channel import Worker
+from platoon_ops.sharding._layout import Layout
 
 V = TypeVar("V")
 
@@ -28,26 +34,65 @@ class Block(NamedTuple):
         return [tuple(slice(*pair) for pair in box) for box in Worker().gather(edges).tolist()]
 
 
-def block_of(variable: Any) -> Block | None:
-    """Return the part of a distributed tensor that a shared variable holds, or None.
+class Mark(NamedTuple):
+    """How the ranks' values differ. Only ``SPLIT`` uses ``axis``."""
 
-    ``parallel.shared`` and ``parallel.shared_like`` record it. A checkpoint saves such a tensor as
-    one whole array, just as it saves a replicated variable.
+    kind: str
+    axis: int = 0
+
+
+def record_spread(variable: Any, record: object) -> None:
+    """Say how a shared variable is spread. None means that it is replicated."""
+    variable.tag.platoon_spread = record
+
+
+def spread_of(variable: Any) -> object:
+    """Return a variable's record. Anything that is no variable has none."""
+    tag = getattr(variable, "tag", None)
+    # The pickles of an earlier release have a tag for each kind of record.
+    if layout := getattr(tag, "platoon_layout", None):
+        return layout
+    old_mark = getattr(tag, "platoon_mark", None)
+    return getattr(tag, "platoon_spread", Mark(*old_mark) if old_mark else None)
+
+
+def layout_of(variable: Any) -> Layout | None:
+    """Return the layout of the tensor of which a shared variable holds a block, or None."""
+    record = spread_of(variable)
+    return record if isinstance(record, Layout) else None
+
+
+def block_in(layout: Layout) -> Block:
+    """Return this rank's part of a tensor whose layout is static."""
+    slices = (slice(*layout.extent(k)) for k in range(len(layout.axes)))
+    return Block(tuple(map(int, layout.lengths)), tuple(slices))
+
+
+def block_of(variable: Any) -> Block | None:
+    """Return the part of a split tensor that a shared variable holds, or None.
+
+    A checkpoint saves such a tensor as one whole array, just as it saves a replicated variable.
     """
-    return getattr(getattr(variable, "tag", None), "platoon_block", None)
+    layout = layout_of(variable)
+    return block_in(layout) if layout else None
 
 
 def marked(variable: V, mark: str, axis: int = 0) -> V:
-    """Record a mark on a shared variable, and return the variable. Only ``SPLIT`` uses ``axis``."""
+    """Record a mark on a shared variable, and return the variable."""
     if not hasattr(variable, "get_value"):
         raise TypeError(f"Only a shared variable can be marked, not {variable!r}.")
-    variable.tag.platoon_mark = mark, axis  # type: ignore[attr-defined]
+    if not isinstance(spread_of(variable), Mark | None):
+        raise ValueError(
+            f"{variable} is stored in blocks already, which a checkpoint joins. It needs no mark."
+        )
+    record_spread(variable, Mark(mark, axis))
     return variable
 
 
-def mark_of(variable: Any) -> tuple[str, int]:
-    """Return a variable's mark and the axis that goes with it."""
-    return getattr(getattr(variable, "tag", None), "platoon_mark", (REPLICATED, 0))
+def mark_of(variable: Any) -> Mark:
+    """Return a variable's mark. A checkpoint takes one that has none as replicated."""
+    record = spread_of(variable)
+    return record if isinstance(record, Mark) else Mark(REPLICATED)
 
 
 def per_rank(variable: V) -> V:

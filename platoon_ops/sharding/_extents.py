@@ -11,6 +11,7 @@ annotated as ``Scalar``, ``Vector`` or ``Matrix`` may be symbolic; the others ar
 import numpy as np
 from numba.extending import register_jitable
 
+from platoon_ops.nn.windows import count_windows
 from platoon_ops.ops.numba_op import kernel
 from platoon_ops.ops.shape_kernels import Matrix, Reals, Scalar, ShapeMismatch, Vector
 
@@ -73,14 +74,23 @@ def of_blocks(shapes: Matrix, ranks_at: Matrix, axis: int) -> tuple[Scalar, Matr
         for rank in ranks_at[index]:
             if shapes[rank, axis] != length:
                 raise ShapeMismatch(
-                    "from_block: on axis {}, rank {} has length {} and rank {} has length {}. "
-                    "Blocks at one position of the grid must agree.",
+                    "Blocks at one position of the grid must agree on the length of axis {}, but "
+                    "rank {} has length {} and rank {} has length {}.",
                     axis, first, length, rank, shapes[rank, axis],
                 )  # fmt: skip
         extents[index, 0] = total
         total += length
         extents[index, 1] = total
     return np.array(total), extents
+
+
+@kernel
+def with_empty_blocks(extents: Matrix, count: int) -> Matrix:
+    """Return the extents with ``count`` more blocks after the last, which are empty."""
+    result = np.full((len(extents) + count, 2), extents[-1, 1])
+    for index in range(len(extents)):
+        result[index, 0], result[index, 1] = extents[index, 0], extents[index, 1]
+    return result
 
 
 @kernel
@@ -149,13 +159,13 @@ def window_count(
     length: Scalar, window: Scalar, stride: int, padding: int, dilation: int
 ) -> Scalar:
     """Return the output length of a convolution or pooling: the number of windows that fit."""
-    reach = dilation * (window.item() - 1) + 1
-    if reach > length.item() + 2 * padding:
+    count = count_windows(length.item(), window.item(), stride, padding, dilation)
+    if count < 1:
         raise ShapeMismatch(
             "A window that reaches over {} is larger than the padded input, of length {}.",
-            reach, length.item() + 2 * padding,
+            dilation * (window.item() - 1) + 1, length.item() + 2 * padding,
         )  # fmt: skip
-    return np.array((length.item() + 2 * padding - reach) // stride + 1)
+    return np.array(count)
 
 
 @kernel

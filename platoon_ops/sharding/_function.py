@@ -11,6 +11,7 @@ from pytensor.link.basic import Container
 from pytensor.link.jax import JAXLinker
 
 from channel import Mesh, Worker
+from platoon_ops.sharding import _extents
 from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._partitioner import ranks_at
 from platoon_ops.sharding._prepare import is_dense
@@ -162,27 +163,25 @@ class ShardedFunction:
         """Return the extents of the local inputs, and put their whole shapes into ``shapes``."""
         grid, extents = self._request.grid, {}
         own = np.array([n for x in self._local for n in shapes[x]], np.int64)
-        columns = iter(Worker().all_gather(own, name="the shapes of local inputs").T)
+        rows = Worker().all_gather(own, name="the shapes of local inputs")
         for x in self._local:
             split, whole = self._request.shardings[x].split_axes, []
+            of_x, rows = np.hsplit(rows, [x.type.ndim])
             for axis, static in enumerate(x.type.shape):
                 ranks = ranks_at(grid, split.get(axis, ()))
-                lengths = next(columns)[ranks]
-                for holders, row in zip(ranks, lengths, strict=True):
-                    if (row != row[0]).any():
-                        raise ValueError(
-                            f"The ranks {holders.tolist()} must agree on the length of axis {axis} "
-                            f"of {name_of(x)}, and have {row.tolist()}."
-                        )
-                stops = np.cumsum(lengths[:, 0])
-                whole.append(int(stops[-1]))
+                try:
+                    length, blocks = _extents.of_blocks.py_func(of_x, ranks, axis)
+                except ValueError as error:
+                    text = f"The local input {name_of(x)} does not fit. {error}"
+                    raise ValueError(text) from None
+                whole.append(int(length))
                 if static not in (None, whole[-1]):
                     raise ValueError(
                         f"On axis {axis}, the blocks of {name_of(x)} add up to {whole[-1]}, "
                         f"and its type has {static}."
                     )
                 if axis in split:
-                    extents[x, axis] = np.stack([stops - lengths[:, 0], stops], axis=1)
+                    extents[x, axis] = blocks
             shapes[x] = tuple(whole)
         return extents
 

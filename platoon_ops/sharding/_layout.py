@@ -1,18 +1,20 @@
 """Which rank holds which block of a tensor, and redistribution from any layout to any other.
 
-A :class:`Partition` arranges ranks on a grid, also called a mesh. A :class:`Layout` says for each
-axis of a tensor which mesh axis it is split over, and where the blocks start and stop. Along a mesh
-axis that splits nothing, the ranks hold copies (replicas) of the same block.
+A :class:`Partition` arranges ranks on a grid, also called a mesh. A :class:`Layout` adds a
+``Sharding``, which says what each mesh axis splits, and where the blocks start and stop. Along a
+mesh axis that splits nothing, the ranks hold copies (replicas) of the same block.
 
 For example, take a tensor of shape (5, 4) on a 2 x 2 grid, with only its rows split::
 
-    Axis(length=5, extents=[[0, 3], [3, 5]], mesh_axis=0)     ranks 0 and 1 hold x[0:3, :]
-    Axis(length=4, extents=[[0, 4]], mesh_axis=None)          ranks 2 and 3 hold x[3:5, :]
+    Sharding((Shard(0), Replicate()))
+    Axis(length=5, extents=[[0, 3], [3, 5]])     ranks 0 and 1 hold x[0:3, :]
+    Axis(length=4, extents=[[0, 4]])             ranks 2 and 3 hold x[3:5, :]
 
 Lengths and extents are static (numbers and arrays) if the tensor's shape is known when the graph is
 built, and symbolic otherwise.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +29,7 @@ from platoon_ops.ops.redistribute import Redistribute, redistribution_table
 from platoon_ops.ops.shape_kernels import StaticOrSymbolic, eval_or_apply
 from platoon_ops.sharding import _extents
 from platoon_ops.sharding._partition import Partition
+from platoon_ops.sharding._spec import REPLICATE, Shard, Sharding
 
 
 def known(length: StaticOrSymbolic) -> int | None:
@@ -47,28 +50,18 @@ class Axis:
     length: StaticOrSymbolic
     #: A row of (start, stop) for each block. With a halo they overlap, and may pass the ends.
     extents: StaticOrSymbolic
-    #: The axis of the grid over which the blocks are spread, or None if there is only one block.
-    mesh_axis: int | None
     #: Whether the blocks are those of ``numpy.array_split``. Two balanced axes with the same length
     #: and number of blocks are known to have equal extents, even if those are symbolic.
     balanced: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(renamed_attributes(state, spans="extents", along="mesh_axis"))
+        vars(self).update(renamed_attributes(state, spans="extents"))
 
     @classmethod
-    def even(cls, length: StaticOrSymbolic, mesh_axis: int | None = None, count: int = 1) -> "Axis":
+    def even(cls, length: StaticOrSymbolic, count: int = 1) -> "Axis":
         """Split an axis into ``count`` balanced blocks. By default it stays in one piece."""
         extents = eval_or_apply(_extents.balanced, length, settings=(count,))
-        return cls(length, extents, mesh_axis if count > 1 else None, balanced=True)
-
-    def with_extents(self, extents: StaticOrSymbolic, length: StaticOrSymbolic = None) -> "Axis":
-        """Return an axis on the same mesh axis with other extents, and perhaps another length."""
-        return Axis(self.length if length is None else length, extents, self.mesh_axis)
-
-    def on_mesh_axis(self, mesh_axis: int) -> "Axis":
-        """Return the same blocks on another mesh axis. An axis that is not split stays so."""
-        return self if self.mesh_axis is None else replace(self, mesh_axis=mesh_axis)
+        return cls(length, extents, balanced=True)
 
     @property
     def is_static(self) -> bool:
@@ -84,26 +77,79 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A partition, and how each axis of a tensor is split over it."""
+    """A partition, and how a tensor is split over it.
+
+    At most one mesh axis splits each axis of the tensor, and one of a single rank splits nothing.
+    """
 
     partition: Partition
+    sharding: Sharding
     axes: tuple[Axis, ...]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "sharding" not in state:  # In an earlier release's pickle, each axis has its mesh axis.
+            old = [renamed_attributes(vars(axis), along="mesh_axis") for axis in state["axes"]]
+            mesh_axes = [axis["mesh_axis"] for axis in old]
+            state = vars(Layout.of(state["partition"], state["axes"], mesh_axes))
+        vars(self).update(state)
+
+    @classmethod
+    def of(
+        cls,
+        partition: Partition,
+        axes: Sequence[Axis],
+        mesh_axes: Iterable[int | None] | None = None,
+    ) -> "Layout":
+        """Put each axis on its mesh axis, or on none. By default, axis k is on mesh axis k."""
+        sharding = Sharding((REPLICATE,) * len(partition.shape))
+        for k, m in enumerate(range(len(axes)) if mesh_axes is None else mesh_axes):
+            if m is not None and partition.shape[m] > 1:
+                sharding = sharding.replace([m], Shard(k))
+        return cls(partition, sharding, tuple(axes))
+
+    @classmethod
+    def regrouped(cls, mesh: Partition, sharding: Sharding, axes: Sequence[Axis]) -> "Layout":
+        """Return the layout of any sharding, in which several mesh axes may split one axis.
+
+        The ranks are regrouped so that axis k of the grid splits axis k of the tensor. If ranks
+        hold copies, the grid has one more axis for them, at its end.
+        """
+        groups = [sharding.where(Shard(k)) for k in range(len(axes))] + [sharding.where(REPLICATE)]
+        shape = [math.prod(mesh.shape[m] for m in group) for group in groups]
+        if shape[-1] == 1:
+            shape.pop()
+        return cls.of(mesh.transpose(*(m for group in groups for m in group)).grid(shape), axes)
 
     @classmethod
     def even(cls, partition: Partition, lengths: Sequence[StaticOrSymbolic]) -> "Layout":
         """Split axis k of a tensor into balanced blocks over axis k of the grid, for every k."""
         partition._check_fit(tuple(map(known, lengths)))
-        axes = [Axis.even(length, k, partition.shape[k]) for k, length in enumerate(lengths)]
-        return cls(partition, tuple(axes))
+        return cls.of(partition, list(map(Axis.even, lengths, partition.shape)))
 
     @classmethod
     def replicated(cls, within: Partition, lengths: Sequence[StaticOrSymbolic]) -> "Layout":
         """Return the layout in which every rank of a partition's group holds the whole tensor."""
-        return cls(Partition(within.group.size, group=within.group), tuple(map(Axis.even, lengths)))
+        everyone = Partition(within.group.size, group=within.group)
+        return cls(everyone, Sharding((REPLICATE,)), tuple(map(Axis.even, lengths)))
 
     def with_axes(self, axes: Iterable[Axis]) -> "Layout":
-        """Return a layout with other axes on the same partition."""
+        """Return a layout with the same sharding, and other lengths or extents."""
         return replace(self, axes=tuple(axes))
+
+    def rearranged(self, items: Sequence[int | Axis]) -> "Layout":
+        """Return a layout on the same partition, with its axes reordered, dropped or added.
+
+        A number stands for that axis of this layout. An ``Axis`` is a new one, which is not split.
+        """
+        axes = [each if isinstance(each, Axis) else self.axes[each] for each in items]
+        mesh_axes = [None if isinstance(each, Axis) else self.mesh_axis(each) for each in items]
+        return Layout.of(self.partition, axes, mesh_axes)
+
+    def squeezed(self) -> "Layout":
+        """Return the same blocks on a grid that has no axes of one rank, unless it is one rank."""
+        kept = [m for m, count in enumerate(self.partition.shape) if count > 1] or [0]
+        partition = self.partition.grid([self.partition.shape[m] for m in kept])
+        return Layout(partition, Sharding(tuple(self.sharding[m] for m in kept)), self.axes)
 
     @property
     def lengths(self) -> tuple[StaticOrSymbolic, ...]:
@@ -113,15 +159,24 @@ class Layout:
     @property
     def replicated_axes(self) -> list[int]:
         """The mesh axes along which several ranks hold copies of the same block."""
-        split = {axis.mesh_axis for axis in self.axes}
-        return [k for k, count in enumerate(self.partition.shape) if count > 1 and k not in split]
+        return [m for m in self.sharding.where(REPLICATE) if self.partition.shape[m] > 1]
+
+    def mesh_axis(self, axis: int) -> int | None:
+        """Return the mesh axis that splits an axis of the tensor, or None if that is whole."""
+        mesh_axes = self.sharding.where(Shard(axis))
+        return mesh_axes[0] if mesh_axes else None
+
+    def count(self, axis: int) -> int:
+        """Return the number of blocks along an axis of the tensor."""
+        mesh_axis = self.mesh_axis(axis)
+        return 1 if mesh_axis is None else self.partition.shape[mesh_axis]
 
     def position(self, axis: int) -> int:
         """Return this rank's row in an axis's extents, or -1 if it is not on the grid."""
         index = self.partition.index
         if index is None:
             return -1
-        mesh_axis = self.axes[axis].mesh_axis
+        mesh_axis = self.mesh_axis(axis)
         return 0 if mesh_axis is None else index[mesh_axis]
 
     def extent(self, axis: int) -> tuple[int, int]:
@@ -179,15 +234,14 @@ class Layout:
         new grid has the shape (2, 1) and the ranks 0 and 2.
         """
         # Put the mesh axes that split the tensor first, and take index 0 on all the others.
-        split = [axis.mesh_axis for axis in self.axes if axis.mesh_axis is not None]
+        split = [m for (m,) in self.sharding.split_axes.values()]
         grid = np.moveaxis(self.partition._grid, split, range(len(split)))
         grid = grid.reshape(*grid.shape[: len(split)], -1)[..., 0]
-        shape = [1 if a.mesh_axis is None else self.partition.shape[a.mesh_axis] for a in self.axes]
+        shape = [self.count(k) for k in range(len(self.axes))]
         partition = self.partition._on(grid.reshape(shape))
         if self.partition.active and not partition.active:
             x = empty_slice(x)
-        axes = tuple(axis.on_mesh_axis(k) for k, axis in enumerate(self.axes))
-        return x, Layout(partition, axes)
+        return x, Layout.of(partition, self.axes)
 
     def rank_table(self, matched_axes: Sequence[int]) -> np.ndarray:
         """Return a matrix that says which block each rank of the group holds.
@@ -215,8 +269,9 @@ class Layout:
         on_grid = list(partition.ranks)
         table = np.full((partition.group.size, 1 + len(self.axes)), -1)
         table[on_grid, 0] = replica_groups
-        for column, axis in enumerate(self.axes, 1):
-            table[on_grid, column] = 0 if axis.mesh_axis is None else coordinates[axis.mesh_axis]
+        for k in range(len(self.axes)):
+            mesh_axis = self.mesh_axis(k)
+            table[on_grid, 1 + k] = 0 if mesh_axis is None else coordinates[mesh_axis]
         return table
 
 
@@ -243,14 +298,12 @@ def _needs_no_exchange(
         return False
     if (held[:, 0] != wanted[:, 0]).any():  # A receiver changes its replica group.
         return False
-    for column, (old, new) in enumerate(zip(source.axes, target.axes, strict=True), 1):
-        if old.mesh_axis is None:
-            continue  # Each rank has the whole axis, so it can take any part of it.
+    # Of an axis that is not split, each rank can take any part.
+    for k in source.sharding.split_axes:
         keeps_its_blocks = (
-            new.mesh_axis is not None
-            and source.partition.shape[old.mesh_axis] == target.partition.shape[new.mesh_axis]
-            and old.is_split_like(new)
-            and (held[:, column] == wanted[:, column]).all()
+            source.count(k) == target.count(k)
+            and source.axes[k].is_split_like(target.axes[k])
+            and (held[:, 1 + k] == wanted[:, 1 + k]).all()
         )
         if not keeps_its_blocks:
             return False
@@ -363,7 +416,7 @@ def _cropping_slices(source: Layout, target: Layout) -> tuple[slice, ...] | None
                 slices.append(slice(start - low, stop - low))
             else:
                 return None
-        elif (old.mesh_axis is None) == (new.mesh_axis is None) and old.is_split_like(new):
+        elif source.count(k) == target.count(k) and old.is_split_like(new):
             slices.append(slice(None))
         else:
             return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from channel import Group
 from channel.extend import even_slice, integer, make_group, rank_and_size
+from platoon_ops.sharding._spec import Grid
 
 
 def _lengths(shape: Any, role: str) -> tuple[int, ...]:
@@ -109,6 +110,11 @@ class Partition:
     @property
     def _grid(self) -> np.ndarray:
         return np.reshape(self.ranks, self.shape)
+
+    def _as_mesh(self) -> Grid:
+        """Return the same grid as the partitioner takes it, with named axes and global ranks."""
+        names = tuple(f"axis {m}" for m in range(len(self.shape)))
+        return Grid(names, self.shape, tuple(self.group.ranks[rank] for rank in self.ranks))
 
     def _on(self, grid: np.ndarray) -> "Partition":
         """Return the partition of the same group that an array of ranks describes."""

@@ -46,13 +46,25 @@ def emit_graph(
 
     The caller checks the lengths that follow from the shapes of the ``watched`` leaves.
     """
-    graph = emitter.graph
-    emitter.emit(graph.nodes)
+    emitter.emit(emitter.graph.nodes)
     chosen = [
         each if isinstance(each, Spread) else emitter.usual(x, each)
         for x, each in zip(outputs, spreads, strict=True)
     ]
-    blocks = list(map(emitter.block, outputs, chosen))
+    return finish_graph(emitter, list(map(emitter.block, outputs, chosen)), watched=watched)
+
+
+def finish_graph(
+    emitter: Emitter,
+    blocks: list[Variable],
+    others: Sequence[Variable] = (),
+    watched: Collection[Variable] = (),
+) -> tuple[list[Variable], list[Sent]]:
+    """Add the checks of lengths to the emitted blocks, and build the exchanges.
+
+    ``others``, such as the blocks' extents, share those exchanges and are returned after them.
+    """
+    graph = emitter.graph
     demands = [
         pair
         for node in graph.nodes
@@ -60,10 +72,8 @@ def emit_graph(
         for pair in graph.demands.get(node, ())
         if not all(length.follows_from_shapes(watched) for length in pair)
     ]
-    blocks, sent = build_exchanges(
-        checked(emitter, blocks, demands), emitter.grid, emitter.sent_within
-    )
-    return blocks, sent
+    outputs = [*checked(emitter, blocks, demands), *others]
+    return build_exchanges(outputs, emitter.grid, emitter.sent_within)
 
 
 def ranks_at(grid: Grid, mesh_axes: MeshAxes) -> np.ndarray:

@@ -14,11 +14,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from channel import PlatoonError, Worker
-from channel.extend import even_slice
-from platoon_ops.sharding._annotations import Block
+from platoon_ops.sharding._annotations import block_in, record_spread, spread_of
+from platoon_ops.sharding._layout import Axis, Layout
 from platoon_ops.sharding._lines import name_of
+from platoon_ops.sharding._partition import Partition
 from platoon_ops.sharding._replicas import assert_same_on_all_ranks
-from platoon_ops.sharding._spec import Grid, Sharding
+from platoon_ops.sharding._spec import Grid, Shard, Sharding
 
 
 class _Elsewhere:
@@ -49,7 +50,7 @@ class Storage:
         )
         self.shape: tuple[int, ...] = ()
         self.refresh()
-        variable.tag.platoon_storage = self
+        record_spread(variable, self)
 
     def refresh(self) -> None:
         """Split the array that the user's variable has been given, if it has been given one."""
@@ -58,13 +59,13 @@ class Storage:
 
     def store(self, whole: np.ndarray) -> None:
         assert_same_on_all_ranks([(name_of(self._variable), whole)])
-        slices = [slice(0, n) for n in whole.shape]
-        for axis, mesh_axes in self.sharding.split_axes.items():
-            slices[axis] = even_slice(
-                whole.shape[axis], self.grid.position(mesh_axes), self.grid.count(mesh_axes)
-            )
-        self.block.set_value(np.array(whole[tuple(slices)], order="C"), borrow=True)
-        self.block.tag.platoon_block = Block(whole.shape, tuple(slices))
+        axes = [
+            Axis.even(length, self.grid.count(self.sharding.where(Shard(k))))
+            for k, length in enumerate(whole.shape)
+        ]
+        layout = Layout.regrouped(Partition(self.grid.shape, self.grid.ranks), self.sharding, axes)
+        self.block.set_value(np.array(whole[block_in(layout).slices], order="C"), borrow=True)
+        record_spread(self.block, layout)
         self.shape, self._cell[0] = whole.shape, self._elsewhere
 
     def gathered(self) -> np.ndarray:
@@ -78,7 +79,8 @@ class Storage:
 
 
 def storage_of(x: Variable) -> Storage | None:
-    return getattr(x.tag, "platoon_storage", None) if isinstance(x, SharedVariable) else None
+    record = spread_of(x)
+    return record if isinstance(record, Storage) else None
 
 
 def stored_part(item: Any) -> Any:

@@ -281,8 +281,6 @@ def test_a_block_of_the_wrong_length_is_not_summed():
         ValueError, match="has length 3 on axis 0, where its place in the tensor has 2"
     ):
         run([x], d.like(par.halo(d, 1)[1:]).mean(), np.ones(2 * N))
-    with pytest.raises(ValueError, match="Pass that to map as an operand"):
-        d.map(lambda v: v * x)
 
 
 @pytest.mark.min_ranks(4)

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 from record import checkpoint_state, pickles_file
 
 import platoon_ops as po
 from channel import Worker
+from platoon_ops import parallel as par
 from platoon_ops import training as tr
+from platoon_ops.sharding._annotations import RESIDUAL, mark_of
 
 PLAIN = pytensor.Mode("py", None)
 
@@ -42,6 +44,18 @@ def check_objects(saved):
     assert kernels and all(callable(kernel.load()) for kernel in kernels)
 
 
+def check_spreads(saved):
+    """Shared variables still know how they are spread over the ranks."""
+    layer = pickle.loads(saved["objects"]["layer"])
+    whole = par.Conv(2, 2, (3, 3), seed=0).weight.get_value()
+    outputs = [par.assemble(layer.weight[::-1]), par.norm(layer.parameters[0])]
+    flipped, norm = pytensor.function([], outputs, mode=PLAIN)()
+    np.testing.assert_array_equal(flipped, whole[::-1])
+    np.testing.assert_allclose(norm, np.linalg.norm(whole))
+    means, _ = pickle.loads(saved["objects"]["compressed"])[0]
+    assert RESIDUAL in [mark_of(x).kind for x in graph_inputs(means)]
+
+
 def check_checkpoint(path):
     state, wanted = checkpoint_state(0), checkpoint_state(1)
     assert tr.Checkpoint(path, **state).load()
@@ -58,6 +72,7 @@ def main(folder):
     saved = pickle.loads(lzma.decompress(path.read_bytes()))
     check_graphs(saved)
     check_objects(saved)
+    check_spreads(saved)
     check_checkpoint(folder / "checkpoint.npz")
     print("loaded")
 
