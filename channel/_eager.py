@@ -24,6 +24,7 @@ from channel._core.kinds import Flow, Kind
 from channel._core.util import even_sizes, is_list
 from channel._devices.arrays import cupy, give_back, is_on_gpu, take_in, writable_view
 from channel._diagnostics.events import install_event_handler
+from channel._diagnostics.labels import AxisLabels, labels_of, run_with_labels
 from channel._diagnostics.rejection import announce_rejection
 from channel._diagnostics.replica_check import compare_replicas
 from channel._runtime.callsites import CallSite
@@ -115,25 +116,28 @@ def _launch(
     deliver: Callable[[list[np.ndarray]], Arrays],
     sizes: Sequence[np.ndarray] | None = None,
     out: list[np.ndarray] | None = None,
+    labels: Sequence[AxisLabels] = (),
 ) -> Any:
     """Run a collective and return ``deliver(results)``, or start it and return a Handle for that.
 
     ``sizes`` has, for each array, the rows of each rank's block. ``out`` has host arrays to write
     the results to.
     """
-    site = _site(exchange)
 
-    def run(phase: Phase) -> list[Any]:
+    def run(site: CallSite, phase: Phase = Phase.WHOLE) -> list[Any]:
         if arrays and is_on_gpu(arrays[0]):
             results = _cuda().run_cuda_collective(site, arrays, sizes, phase)
             _cuda().synchronize()  # Another library's arrays may be freed as soon as this returns.
             return results
         return run_collective(site, arrays, sizes, out, phase)
 
-    if not exchange.started:
-        return deliver(run(Phase.WHOLE))
-    run(Phase.START)
-    return Handle(exchange, lambda: deliver(run(Phase.WAIT)))
+    def start(site: CallSite) -> Handle:
+        run(site, Phase.START)
+        return Handle(exchange, lambda: deliver(run(site, Phase.WAIT)))
+
+    if exchange.started:
+        return run_with_labels(_site(exchange), labels, start)
+    return deliver(run_with_labels(_site(exchange), labels, run))
 
 
 def _exchange_metadata(
@@ -174,11 +178,12 @@ def _collective(exchange: Exchange, x: Arrays, axis: Any = None, sizes: Any = No
             arrays, restore = _axis_first(exchange, x, axis)
             if sizes is not None:
                 sizes = exchange.check_sizes(sizes)
+        labels = labels_of(exchange, x, axis)
     except Exception as error:
         _reject(exchange, error)
         raise
     if axis is None:
-        return _launch(exchange, arrays, lambda results: _like(x, results))
+        return _launch(exchange, arrays, lambda results: _like(x, results), labels=labels)
     lengths = [len(item) for item in arrays]
     if sizes is not None:
         rows = [sizes] * len(arrays)
@@ -189,7 +194,7 @@ def _collective(exchange: Exchange, x: Arrays, axis: Any = None, sizes: Any = No
             root_lengths = _exchange_metadata(exchange, Kind.BROADCAST, Purpose.LENGTHS, lengths)
             lengths = root_lengths.tolist()
         rows = [even_sizes(length, _site(exchange).size) for length in lengths]
-    return _launch(exchange, arrays, restore, rows)
+    return _launch(exchange, arrays, restore, rows, labels=labels)
 
 
 def _uneven_all_to_all(exchange: Exchange, x: Arrays, axis: Any, sizes: Any) -> Any:
@@ -200,6 +205,7 @@ def _uneven_all_to_all(exchange: Exchange, x: Arrays, axis: Any, sizes: Any) -> 
         if sizes is None:
             sizes = even_sizes(len(arrays[0]) if arrays else 0, site.size)
         matrix = exchange.check_size_matrix(sizes)
+        labels = labels_of(exchange, x, axis)
     except Exception as error:
         _reject(exchange, error)
         raise
@@ -209,7 +215,7 @@ def _uneven_all_to_all(exchange: Exchange, x: Arrays, axis: Any, sizes: Any) -> 
     def deliver(results: list[np.ndarray]) -> tuple[Arrays, np.ndarray]:
         return restore(results), matrix[:, site.rank].copy()
 
-    return _launch(exchange, arrays, deliver, [matrix.ravel()] * len(arrays))
+    return _launch(exchange, arrays, deliver, [matrix.ravel()] * len(arrays), labels=labels)
 
 
 def _as_targets(exchange: Exchange, arrays: list[np.ndarray], dest: Arrays) -> list[Any]:
@@ -234,6 +240,7 @@ def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
     try:
         arrays = _as_arrays(exchange, src)
         targets = _as_targets(exchange, arrays, dest)
+        labels = labels_of(exchange, src)
     except Exception as error:
         _reject(exchange, error)
         raise
@@ -248,9 +255,8 @@ def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
             _cuda().synchronize()
 
     on_host = all(isinstance(x, np.ndarray) for x in (*arrays, *targets))
-    return _launch(
-        exchange, arrays, deliver, out=_safe_outputs(arrays, targets) if on_host else None
-    )
+    out = _safe_outputs(arrays, targets) if on_host else None
+    return _launch(exchange, arrays, deliver, out=out, labels=labels)
 
 
 def _safe_outputs(arrays: list[np.ndarray], targets: list[np.ndarray]) -> list[np.ndarray]:
@@ -930,10 +936,15 @@ class EagerExchanges:
             items = values if isinstance(values, list | tuple) else [values]
             arrays = [take_in(v.get_value() if hasattr(v, "get_value") else v) for v in items]
             arrays = _as_arrays(exchange, [x.get() if is_on_gpu(x) else x for x in arrays])
+            labels = [
+                replace(each, array=index)
+                for index, item in enumerate(items)
+                for each in labels_of(exchange, item)
+            ]
         except Exception as error:
             _reject(exchange, error)
             raise
-        compare_replicas(CallSite(exchange), arrays)
+        compare_replicas(CallSite(exchange), arrays, labels)
 
 
 def _message(exchange: Exchange, x: Arrays, **options: bool) -> tuple[Arrays, int]:

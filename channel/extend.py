@@ -26,6 +26,7 @@ from channel._core.old_paths import current_path, renamed_attributes
 from channel._core.util import digest, even_sizes, even_slice, integer, is_list, source_line
 from channel._devices.names import DEVICE_VARIABLE
 from channel._diagnostics.events import install_event_handler
+from channel._diagnostics.rejection import announce_rejection
 from channel._runtime.abort import abort_if_uncatchable, report
 from channel._runtime.callsites import SITE_BYTES, CallSite, Program, members
 from channel._runtime.dispatch import run_collective, run_message
@@ -79,6 +80,7 @@ __all__ = [
     # Errors and arguments
     "PeerEnded",
     "abort_if_uncatchable",
+    "announce_rejection",
     "report",
     "integer",
     "is_list",

@@ -25,3 +25,11 @@ class PlatoonError(Exception):
 
 class PeerEnded(PlatoonError):
     """A rank waited for one that has left the job."""
+
+
+class PeerTypeError(PlatoonError, TypeError):
+    """Another rank's call raised a TypeError. One ``except`` clause then serves all ranks."""
+
+
+class PeerValueError(PlatoonError, ValueError):
+    """Another rank's call raised a ValueError."""

@@ -75,6 +75,8 @@ class Exchange:
     purpose: Purpose = Purpose.USER
     serves: int = 0  #: The signature of the exchange that it serves, if there is one.
     label: str = ""  #: What to call it, if not by its kind.
+    #: The rank and the world's size that its graph was built on, if the graph suits no other rank.
+    planned_for: tuple[int, int] | None = None
     where: str = field(default="", compare=False)  #: The user's file and line.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,6 +214,13 @@ class Exchange:
         if self.reduce_op == ReduceOp.MEAN and np.dtype(name).kind in "biu":
             return "float64"
         return name
+
+    def needs_widening(self, dtype: np.dtype) -> bool:
+        """Whether an input travels as float32, and its result is rounded back.
+
+        That is the mean of float16, as in NumPy: the sum could overflow where the mean does not.
+        """
+        return self.reduce_op == ReduceOp.MEAN and dtype == np.float16
 
     def check_rows(self, ndims: Iterable[int]) -> None:
         if self.collective.splits and 0 in ndims:

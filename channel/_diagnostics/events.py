@@ -12,11 +12,14 @@ from channel._core.errors import PlatoonError
 from channel._core.frames import read_frame
 from channel._core.kinds import Kind
 from channel._diagnostics.backlog import check_backlog
-from channel._diagnostics.mismatch import explain_message, explain_mismatch, report_call
+from channel._diagnostics.labels import LabelsDifferHarmlessly, label_error
+from channel._diagnostics.mismatch import explain_message, mismatch_error, report_call
+from channel._diagnostics.rejection import announce_rejection
 from channel._diagnostics.replica_check import compare_replicas
 from channel._diagnostics.watchdog import get_watchdog
 from channel._runtime.abort import abort_if_uncatchable
 from channel._runtime.callsites import CallSite, Program
+from channel._runtime.mpi import rank_and_size
 from channel._runtime.runtime import LIBC, get_runtime
 
 #: The exception of an exchange inside XLA, which cannot pass one on.
@@ -32,6 +35,8 @@ def handle_event(event: int, subject: int, detail: int) -> None:
     """Called by native code, with the GIL. An exception reaches the exchange's caller."""
     try:
         _handle(event, subject, detail)
+    except LabelsDifferHarmlessly:
+        raise  # It is no failure, and its catcher is waiting.
     except BaseException as error:
         LAST_ERROR[:] = [error]
         abort_if_uncatchable(error)
@@ -49,6 +54,7 @@ def _handle(event: int, subject: int, detail: int) -> None:
         entry = (ctypes.c_int64 * 2).from_address(detail)
         entry[:] = [subject, Program.named(subject).address]
     elif event == Event.PREPARE:
+        _check_plan(CallSite.at(subject))
         get_runtime().prepare(CallSite.at(subject))
     elif event == Event.COMPARE:
         _compare(CallSite.at(subject), frame=detail)
@@ -71,6 +77,22 @@ def _closing_on_error() -> Iterator[None]:
         raise
 
 
+def _check_plan(site: CallSite) -> None:
+    """Raise on the whole group if this rank runs a graph that holds another rank's blocks."""
+    exchange = site.exchange
+    me, size = rank_and_size()
+    if exchange.planned_for is None or exchange.planned_for[0] == me:
+        return
+    rank, planned_size = exchange.planned_for
+    error = PlatoonError(
+        f"{exchange} was planned for rank {rank} of {planned_size}, and runs on rank {me} of "
+        f"{size}. A graph of distributed tensors holds one rank's blocks: build it on each rank."
+    )
+    if site.rank >= 0:
+        announce_rejection(exchange.ranks, exchange.started, error)
+    raise error
+
+
 def _compare(site: CallSite, frame: int) -> None:
     arrays = []
     for buffer, dtype, shape in read_frame(frame):
@@ -85,14 +107,19 @@ def _failed(site: CallSite, frame: int) -> None:
     runtime = get_runtime()
     me = runtime.topology.rank
     in_step = STATE.failure == Status.MISMATCH
+    error = None
     if in_step and site.exchange.kind == Kind.MESSAGE:
         message = abi.Frame.from_address(frame).sent  # Native code hands it over there.
         text = explain_message(site, frame, message, me)
         LIBC.free(ctypes.c_void_p(message))
     elif in_step:
         reports = get_watchdog().collect_reports(site, report_call(site, frame))
-        text = explain_mismatch(site, reports)
         in_step = all(report.ranks == list(site.ranks) for report in reports.values())
+        error = label_error(site, reports) if in_step else None
+        if isinstance(error, LabelsDifferHarmlessly):
+            raise error
+        error = error or mismatch_error(site, reports)
+        text = str(error)
     elif STATE.failure == Status.NO_MEMORY:
         text = f"{site.exchange}: rank {me} has no memory for a copy of the data."
     else:
@@ -101,4 +128,4 @@ def _failed(site: CallSite, frame: int) -> None:
     runtime.last_error = text
     if not in_step:
         runtime.close(text)
-    raise PlatoonError(text)
+    raise error or PlatoonError(text)

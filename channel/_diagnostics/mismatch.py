@@ -8,7 +8,7 @@ import ctypes
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from channel._core import abi
 from channel._core.abi import WORD
 from channel._core.boxes import box_shape, read_box
-from channel._core.errors import BACKWARD_ADVICE
+from channel._core.errors import BACKWARD_ADVICE, PeerTypeError, PeerValueError, PlatoonError
 from channel._core.exchange import Purpose
 from channel._core.frames import Shape, read_frame, read_shapes, words_at
 from channel._core.kinds import Flow, Kind
@@ -28,6 +28,7 @@ _UNUSED_ADVICE = (
     "All ranks of a group must run the same collectives in the same order. An exchange whose "
     "result a rank does not use drops out of its function: tie it in with consume."
 )
+_PEER_ERRORS = {"TypeError": PeerTypeError, "ValueError": PeerValueError}
 
 
 @dataclass
@@ -47,6 +48,8 @@ class CallReport:
     position: int
     boxes: int = 0  #: A hash of a redistribution's table.
     rejection: str = ""  #: The error that its arguments raised, if they did.
+    labels: list[dict[str, Any]] = field(default_factory=list)  #: A summary for each labelled axis.
+    can_repeat: bool = False
 
 
 Reports = dict[int, CallReport]
@@ -101,6 +104,8 @@ def describe_call(site: CallSite) -> CallReport:
         schedule=[(each.signature, str(each), each.derivative_order) for each in site.schedule],
         position=site.position,
         rejection=(exchange.name or "") if exchange.purpose == Purpose.REJECTION else "",
+        labels=[each.summary() for each in site.labels],
+        can_repeat=site.can_repeat,
     )
 
 
@@ -116,7 +121,7 @@ def report_call(site: CallSite, frame: int) -> CallReport:
             _add_redistribution(report, site, buffer, dtype, shape)
             continue
         report.arrays.append((dtype, shape))
-        report.agreed.append((dtype, shape[1:] if buffer.length >= 0 else shape))
+        report.agreed.append([dtype, list(shape[1:] if buffer.length >= 0 else shape)])
         if buffer.sizes:
             report.sizes.append(words_at(buffer.sizes, buffer.n_sizes))
         report.shape_error = report.shape_error or _shape_error(site, buffer, shape)
@@ -203,6 +208,13 @@ def explain_mismatch(site: CallSite, reports: Reports) -> str:
         return f"{head} {text}"
     silent = [rank for rank in site.ranks if rank not in reports]
     return f"{head} the ranks disagree, and {name_ranks(silent or site.ranks)} did not say how."
+
+
+def mismatch_error(site: CallSite, reports: Reports) -> PlatoonError:
+    """The exception for headers that disagree. One for a bad argument has that error's class."""
+    cause = next((report.rejection for report in reports.values() if report.rejection), "")
+    kind = _PEER_ERRORS.get(cause.partition(":")[0], PlatoonError)
+    return kind(explain_mismatch(site, reports))
 
 
 def explain_message(site: CallSite, frame: int, message: int, me: int) -> str:

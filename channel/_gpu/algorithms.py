@@ -87,7 +87,7 @@ def run_direct(
         return 1 if sizes is None else sizes[sender * sender_stride + receiver * receiver_stride]
 
     dtype = x.dtype
-    x = xp.asarray(x, order="C")
+    x = xp.asarray(x, np.float32 if exchange.needs_widening(dtype) else dtype, order="C")
     if exchange.is_float16:
         x = x.view("float16")
     out = xp.zeros(site.result_shape(x.shape, sizes), x.dtype)
@@ -115,4 +115,4 @@ def run_direct(
             _route(transport, me, dict.fromkeys(receivers, mine), incoming)
     if exchange.reduce_op == ReduceOp.MEAN:
         out /= site.size
-    return out.view(dtype) if exchange.is_float16 else out
+    return out.view(dtype) if exchange.is_float16 else out.astype(dtype, copy=False)

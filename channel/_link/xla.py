@@ -105,6 +105,8 @@ def exchange(
     """
     is_message = site.exchange.kind == Kind.MESSAGE
     all_sizes = sizes_of_each(arrays, sizes)
+    dtypes = [x.dtype for x in arrays]
+    arrays = [x.astype(np.float32) if site.exchange.needs_widening(x.dtype) else x for x in arrays]
     outputs = []
     if returns:
         for x, each in zip(arrays, all_sizes, strict=True):
@@ -128,6 +130,8 @@ def exchange(
         run = functools.partial(_in_python, site, phase, len(arrays), returns, sizes)
         token, *results = buffer_callback(run, types, has_side_effect=True)(*inputs)
     route_taken = results.pop() if is_message else None
+    if returns:
+        results = [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
     return token, results, route_taken
 
 

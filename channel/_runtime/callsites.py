@@ -48,6 +48,8 @@ class CallSite:
         self.position = 0  #: Its own place among those.
         self.team: object = None  #: Keeps the record's team alive.
         self.keepalive: list[object] = []  #: Memory that traced code points to.
+        self.labels: Sequence[Any] = ()  #: Those of its arrays, for the report of a mismatch.
+        self.can_repeat = False  #: Whether its caller runs it again if labels alone differ.
         self._arithmetic = Integers(self.rank, self.size, exchange.root, exchange.side)
         self._name = ctypes.create_string_buffer((exchange.name or "").encode())
 
@@ -98,10 +100,6 @@ class Program:
     order of creation, so that the code stays in Numba's cache from run to run.
     """
 
-    #: Programs with this flag are all equal, for a compiler that checks itself by compiling one
-    #: function several times and comparing the results.
-    is_trial = False
-
     def __init__(self, exchanges: Sequence[Exchange] = (), shape: object = None) -> None:
         self.define(exchanges, shape)
 
@@ -125,12 +123,6 @@ class Program:
                 site.record.schedule = digest(whole, position)
         self._twin: Program | None = None
         self._identity = 0
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (self.is_trial and isinstance(other, Program) and other.is_trial)
-
-    def __hash__(self) -> int:
-        return 0 if self.is_trial else id(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.exchanges, self._shape)

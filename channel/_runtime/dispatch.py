@@ -8,7 +8,7 @@ import numpy as np
 
 from channel._core.abi import NOBODY, SCRATCH_BYTES, WORD, Phase
 from channel._core.frames import SHAPE_PREFIX, Operand, Route, frame_words, read_frame, read_route
-from channel._core.kinds import Kind
+from channel._core.kinds import Kind, ReduceOp
 from channel._runtime.callsites import CallSite
 from channel._runtime.loader import load_engine
 
@@ -55,7 +55,12 @@ def run_collective(
     ``sizes`` has an entry for each array. Each array in ``out`` must be contiguous, and must either
     be its own input or overlap none.
     """
-    works_in_place = site.exchange.kind in (Kind.ALL_REDUCE, Kind.BROADCAST)
+    exchange = site.exchange
+    if exchange.reduce_op == ReduceOp.MEAN and any(
+        exchange.needs_widening(x.dtype) for x in arrays
+    ):
+        return _run_widened(site, arrays, sizes, out, phase)
+    works_in_place = exchange.kind in (Kind.ALL_REDUCE, Kind.BROADCAST)
     all_sizes = sizes_of_each(arrays, sizes)
     sources, results, operands = [], [], []
     for index, (x, own_sizes) in enumerate(zip(arrays, all_sizes, strict=True)):
@@ -72,6 +77,23 @@ def run_collective(
         operands.append(operand(site, x, own_sizes, _address(source), _address(result)))
     _run(site, operands, Route(), phase)
     return results
+
+
+def _run_widened(
+    site: CallSite,
+    arrays: Sequence[np.ndarray],
+    sizes: Sequence[np.ndarray] | None,
+    out: Sequence[np.ndarray] | None,
+    phase: Phase,
+) -> list[np.ndarray]:
+    """Run a mean with its float16 arrays as float32."""
+    wide = [x.astype(np.float32) if site.exchange.needs_widening(x.dtype) else x for x in arrays]
+    results = run_collective(site, wide, sizes, phase=phase)
+    if out is None:
+        return [y.astype(x.dtype, copy=False) for x, y in zip(arrays, results, strict=True)]
+    for target, result in zip(out, results, strict=True):
+        target[...] = result
+    return list(out)
 
 
 def check_message_size(arrays: Sequence[Any]) -> None:

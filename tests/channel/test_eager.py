@@ -112,6 +112,20 @@ def test_a_nan_on_any_rank_reaches_all(op, dtype):
     assert np.isnan(WORKER.all_reduce(x, op)).all()
 
 
+@pytest.mark.parametrize("count", [2, 20_000])
+def test_float16_means_near_the_top_of_the_range(count):
+    xs = np.float16([np.full((N, count), 65504 - 4000 * r) for r in range(N)])
+    mean = xs.mean(0)
+    halves, others = WORKER.all_reduce([xs[R], np.ones(1)], "mean")
+    np.testing.assert_array_equal(halves, mean, strict=True)
+    assert others.tolist() == [1]
+    np.testing.assert_array_equal(WORKER.start_reduce(xs[R], "mean").wait(), mean * (R == 0))
+    np.testing.assert_array_equal(WORKER.reduce_scatter(xs[R], "mean"), mean[R], strict=True)
+    np.testing.assert_array_equal(WORKER.prefix(xs[R], "mean"), xs[: R + 1].mean(0), strict=True)
+    WORKER.all_reduce(xs[R], "mean", dest=xs[R])
+    np.testing.assert_array_equal(xs[R], mean)
+
+
 def layouts(rank):
     x = sample(rank, (4, 6))
     frozen = x.copy()
@@ -249,6 +263,25 @@ def test_counters():
     assert title == "all_reduce(sum, name='counted')"
     assert (traffic.calls, traffic.bytes) == (3, 240)
     assert R == 0 or traffic.wait_seconds > 0
+
+
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+def test_a_large_entry_hides_no_difference(dtype):
+    large = 1e4 if dtype == "float16" else 1e18
+    for count in (1, 70_000):
+        x = np.array([large] * count + [0.5 * (R == LAST)], dtype)
+        with pytest.raises(PlatoonError, match=r"by up to 0\.5"):
+            WORKER.assert_replicated(x)
+
+
+@pytest.mark.parametrize("scale", [1e-10, 1, 1e10])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sums_in_another_order_count_as_replicated(dtype, scale):
+    terms = (scale * sample(0, (2000, 50))).astype(dtype)
+    terms[:, :5] -= terms[:, :5].mean(0)  # Of these sums only rounding errors are left.
+    WORKER.assert_replicated(np.random.default_rng(R).permutation(terms).sum(0))
+    WORKER.assert_replicated(np.array([1, R * np.finfo(dtype).eps], dtype))
 
 
 @pytest.mark.min_ranks(2)

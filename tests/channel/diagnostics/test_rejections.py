@@ -48,6 +48,13 @@ def test_one_rank_has_a_bad_argument(method, good, bad, kind, words, started):
     assert WORKER.all_reduce(10) == WORKER.start_all_reduce(10).wait() == 10 * N
 
 
+def test_one_except_clause_serves_all_ranks():
+    with pytest.raises(TypeError, match="cannot travel"):
+        WORKER.all_reduce(OBJECTS if R == LAST else X)
+    with pytest.raises(ValueError, match="no reduction"):
+        WORKER.all_reduce(X, "median" if R == LAST else "sum")
+
+
 def test_values_that_cannot_be_compared():
     with outcome(TypeError, "cannot travel"):
         WORKER.assert_replicated(OBJECTS if R == LAST else X)

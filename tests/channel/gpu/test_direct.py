@@ -45,6 +45,12 @@ def test_values(case, piece_bytes, monkeypatch):
     assert_same(run_checked(np, mover(), site, [x], sizes)[0], wanted)
 
 
+def test_a_float16_mean_near_the_top_of_the_range():
+    site = CallSite(Exchange.checked(Kind.ALL_REDUCE, op="mean"))
+    x = np.float16([65504, 60000])
+    np.testing.assert_array_equal(run_checked(np, mover(), site, [x], None)[0], x, strict=True)
+
+
 @pytest.mark.slow
 def test_a_transfer_past_2_gib():
     x = np.zeros(2**28 + 3, np.int64)
