@@ -125,11 +125,6 @@ def protected_variables(fgraph: FunctionGraph) -> set[Variable]:
     return protected
 
 
-def is_debug_mode_graph(fgraph: FunctionGraph) -> bool:
-    """Whether DebugMode is rewriting it. That happens several times, with the results compared."""
-    return hasattr(fgraph, "equivalence_tracker")
-
-
 @functools.cache
 def if_else_class() -> type[Op]:
     """Releases keep it in different modules, so it is taken from a node."""

@@ -15,6 +15,7 @@ from platoon_ops.ops.perform_op import PerformOp
 from platoon_ops.ops.redistribute import Redistribute
 from platoon_ops.ops.shapes import EvenSizes, GroupInfo
 from platoon_ops.schedule.graphs import nodes_within
+from platoon_ops.schedule.recompile import keep_original
 from platoon_ops.schedule.tokens import ScheduleError
 
 
@@ -44,6 +45,7 @@ class PrepareForJAX(GraphRewriter):
         for node in nodes_within(fgraph):
             if isinstance(node.op, PerformOp):
                 importlib.import_module("platoon_ops.link.jax")
+                keep_original(fgraph, for_this_rank=True)  # FoldGroupInfo will make it so.
             if isinstance(node.op, ExchangeOp) and _needs_dynamic_shape(node.op, node.inputs):
                 raise ScheduleError(
                     f"{node.op.exchange} needs a dynamic shape, and JAX has none. Pass constant "

@@ -11,6 +11,8 @@ exchange stands. See :mod:`platoon_ops.ops.sequence`.
 """
 
 import copy
+import inspect
+import traceback
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +34,7 @@ from channel.extend import (
     Phase,
     Program,
     is_list,
+    rank_and_size,
     renamed_attributes,
     result_shape,
     run_collective,
@@ -52,6 +55,20 @@ ORIGINALS: "weakref.WeakValueDictionary[Any, Apply]" = weakref.WeakValueDictiona
 
 #: The Op class for each kind of exchange. Derivatives look up their adjoint's class here.
 _CLASSES: dict[Kind, type["ExchangeOp"]] = {}
+
+#: The packages whose graphs hold the blocks of the rank that builds them.
+_PLANNERS = ("platoon_ops.parallel", "platoon_ops.pymc", "platoon_ops.sharding")
+
+
+def _is_being_planned() -> bool:
+    """Whether one of those is building the exchange, with no code of the user's in between."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_PLANNERS):
+            return True
+        if not module.startswith(("platoon_ops.", "pytensor.")):
+            break
+    return False
 
 
 @dataclass(frozen=True)
@@ -199,6 +216,8 @@ class ExchangeOp(PerformOp):
             where = source_line()
         started = sequence.span is not None and self.kind != Kind.REPLICATE
         exchange = replace(self.exchange, started=started, where=where)
+        if not exchange.derivative_order and _is_being_planned():  # A derivative inherits it.
+            exchange = replace(exchange, planned_for=rank_and_size())
         return self.changed(exchange=exchange, count=self.count or input_count, sequence=sequence)
 
     def extra_outputs(self) -> list[Variable]:

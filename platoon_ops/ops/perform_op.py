@@ -1,5 +1,6 @@
 """The base class of the package's Ops, which lets the C linker call their ``perform``."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,10 @@ class PerformOp(PortableCOp):
     def make_thunk(self, *args: Any, **kwargs: Any) -> Any:
         # Skip COp's version, which would compile C code only to call ``perform`` from it.
         return Op.make_thunk(self, *args, **kwargs)
+
+    def debug_perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
+        """What DebugMode runs. It then leaves the C code alone, which only calls ``perform``."""
+        self.perform(node, inputs, storage)
 
     def get_params(self, node: Apply) -> _Performer:
         if not hasattr(node.tag, "performer") or node.tag.performer.node is not node:

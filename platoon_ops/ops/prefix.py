@@ -1,15 +1,18 @@
 """Prefix reductions: each rank reduces over the ranks up to itself."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
 from channel import Group
-from channel.extend import Exchange, Kind, ReduceOp, members
+from channel.extend import Exchange, Kind, ReduceOp
 from platoon_ops.ops.base import ExchangeOp, Operands
+from platoon_ops.ops.group_size import for_group_size
 from platoon_ops.ops.nonblocking import nonblocking_form
 
 #: Tensors with a row for each rank.
@@ -71,34 +74,50 @@ class Prefix(ExchangeOp):
         return [disconnected_grad(x) for x in operands.inputs]
 
     def _gather(self, arrays: list[Variable], order: int) -> _Stacks:
-        stacks = self.related(Kind.ALL_GATHER, order=order, reduce_op=ReduceOp.SUM).apply(arrays)
-        # The graph is built for this many ranks, and must fail if it is unpickled among others.
-        count = len(members(self.exchange))
-        return [pt.specify_shape(x, (count, *[None] * (x.ndim - 1))) for x in stacks]
+        return self.related(Kind.ALL_GATHER, order=order, reduce_op=ReduceOp.SUM).apply(arrays)
 
     def _times_slopes(self, terms: Variable, values: Variable) -> Variable:
         """Row r is ``values`` times the derivative of rank r's result by this rank's term."""
-        me, count = self.rank(), terms.type.shape[0]
-        counts_here = pt.shape_padright(pt.arange(count) >= me, terms.ndim - 1)
-        if self.exchange.reduce_op == ReduceOp.PROD:
-            # The product of the other terms. ``pt.cumprod`` has no gradient at zeros.
-            (slopes,) = _running([pt.set_subtensor(terms[me], 1)], lambda a, b: [a[0] * b[0]])
-        else:
+        reduce_op, exclusive = self.exchange.reduce_op, self.kind == Kind.EXCLUSIVE_PREFIX
+        if reduce_op != ReduceOp.PROD:
             terms = disconnected_grad(terms)
-            extremes, ties = _running([terms, pt.ones_like(terms)], self._extreme_and_ties)
-            counts_here = counts_here & _holds(terms[me], extremes)
-            slopes = 1 / ties
-        if self.kind == Kind.EXCLUSIVE_PREFIX:  # Rank r has what rank r - 1 has in the other kind.
-            slopes, counts_here = (
-                pt.concatenate([pt.zeros_like(x[:1]), x[:-1]]) for x in (slopes, counts_here)
-            )
-        return pt.switch(counts_here, slopes * values, 0)
+        build = functools.partial(_times_slopes, reduce_op, exclusive)
+        output_type = terms.type.clone(dtype=ps.upcast(terms.dtype, values.dtype))
+        return for_group_size(build, self.exchange.ranks, output_type, terms, values, self.rank())
 
-    def _extreme_and_ties(self, a: _Stacks, b: _Stacks) -> _Stacks:
-        """Combine two pairs of an extreme and the number of terms that reach it."""
-        pick = pt.maximum if self.exchange.reduce_op == ReduceOp.MAX else pt.minimum
-        extreme = pick(a[0], b[0])
-        return [extreme, a[1] * _holds(a[0], extreme) + b[1] * _holds(b[0], extreme)]
+
+def _times_slopes(
+    reduce_op: ReduceOp,
+    exclusive: bool,
+    count: int,
+    terms: Variable,
+    values: Variable,
+    me: Variable,
+) -> Variable:
+    """The graph of :meth:`Prefix._times_slopes` for ``count`` ranks."""
+    terms = pt.specify_shape(terms, (count, *[None] * (terms.ndim - 1)))
+    counts_here = pt.shape_padright(pt.arange(count) >= me, terms.ndim - 1)
+    if reduce_op == ReduceOp.PROD:
+        # The product of the other terms. ``pt.cumprod`` has no gradient at zeros.
+        (slopes,) = _running([pt.set_subtensor(terms[me], 1)], lambda a, b: [a[0] * b[0]])
+    else:
+        terms = disconnected_grad(terms)
+        combine = functools.partial(_extreme_and_ties, reduce_op)
+        extremes, ties = _running([terms, pt.ones_like(terms)], combine)
+        counts_here = counts_here & _holds(terms[me], extremes)
+        slopes = 1 / ties
+    if exclusive:  # Rank r has what rank r - 1 has in the other kind.
+        slopes, counts_here = (
+            pt.concatenate([pt.zeros_like(x[:1]), x[:-1]]) for x in (slopes, counts_here)
+        )
+    return pt.switch(counts_here, slopes * values, 0)
+
+
+def _extreme_and_ties(reduce_op: ReduceOp, a: _Stacks, b: _Stacks) -> _Stacks:
+    """Combine two pairs of an extreme and the number of terms that reach it."""
+    pick = pt.maximum if reduce_op == ReduceOp.MAX else pt.minimum
+    extreme = pick(a[0], b[0])
+    return [extreme, a[1] * _holds(a[0], extreme) + b[1] * _holds(b[0], extreme)]
 
 
 def _holds(x: Variable, extreme: Variable) -> Variable:

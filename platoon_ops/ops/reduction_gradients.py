@@ -8,8 +8,9 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
-from channel.extend import Kind, ReduceOp, members
+from channel.extend import Kind, ReduceOp
 from platoon_ops.ops.base import ExchangeOp, Operands
+from platoon_ops.ops.group_size import for_group_size
 
 
 class ReductionOp(ExchangeOp):
@@ -45,7 +46,11 @@ class ReductionOp(ExchangeOp):
         if reduce_op == ReduceOp.PROD:
             gather = self.related(Kind.ALL_GATHER, order=order, reduce_op=ReduceOp.SUM)
             stacks = gather.apply(operands.inputs)
-            return [v * self._product_of_others(s) for v, s in zip(values, stacks, strict=True)]
+            ranks = self.exchange.ranks
+            return [
+                value * for_group_size(_product_of_others, ranks, x.type, stack, self.rank())
+                for value, x, stack in zip(values, operands.inputs, stacks, strict=True)
+            ]
         wins, ties = self._winners(operands, order)
         return [
             pt.switch(won, value / disconnected_grad(count.astype(value.dtype)), 0)
@@ -73,21 +78,20 @@ class ReductionOp(ExchangeOp):
         tables = [holds(stack, extreme(stack, axis=0)) for stack in map(disconnected_grad, stacks)]
         return [table[self.rank()] for table in tables], [table.sum(axis=0) for table in tables]
 
-    def _product_of_others(self, stack: Variable) -> Variable:
-        """Multiply all rows of ``stack`` except this rank's.
 
-        The second derivative of ``pt.prod`` fails at zeros, so this multiplies one half of the rows
-        by the other until one row is left. Five rows a to e become ``[a*c, b*d]`` with e left over,
-        and then ``a*c*b*d``, times e.
-        """
-        count = len(members(self.exchange))
-        # The graph is built for this many ranks, and must fail if unpickled among others.
-        stack = pt.specify_shape(stack, (count, *[None] * (stack.ndim - 1)))
-        rows = pt.set_subtensor(stack[self.rank()], 1)
-        leftovers = []
-        while count > 1:
-            if count % 2:
-                leftovers.append(rows[count - 1])
-            count //= 2
-            rows = rows[:count] * rows[count : 2 * count]
-        return pt.mul(rows[0], *leftovers) if leftovers else rows[0]
+def _product_of_others(count: int, stack: Variable, rank: Variable) -> Variable:
+    """Multiply all ``count`` rows of ``stack`` except this rank's.
+
+    The second derivative of ``pt.prod`` fails at zeros, so this multiplies one half of the rows
+    by the other until one row is left. Five rows a to e become ``[a*c, b*d]`` with e left over,
+    and then ``a*c*b*d``, times e.
+    """
+    stack = pt.specify_shape(stack, (count, *[None] * (stack.ndim - 1)))
+    rows = pt.set_subtensor(stack[rank], 1)
+    leftovers = []
+    while count > 1:
+        if count % 2:
+            leftovers.append(rows[count - 1])
+        count //= 2
+        rows = rows[:count] * rows[count : 2 * count]
+    return pt.mul(rows[0], *leftovers) if leftovers else rows[0]

@@ -7,7 +7,7 @@ local work between them.
 
 from pytensor.compile import optdb
 
-from platoon_ops.schedule import inner_graphs
+from platoon_ops.schedule import debug_mode, inner_graphs, recompile, rejection
 from platoon_ops.schedule.inplace import WorkInPlace
 from platoon_ops.schedule.overlap import Overlap
 from platoon_ops.schedule.printing import print_schedule
@@ -23,3 +23,6 @@ optdb.register("platoon_work_in_place", WorkInPlace(), "fast_run", "inplace", po
 optdb.register("platoon_overlap", Overlap(), *_ALWAYS, position=1000)
 
 inner_graphs.install()
+recompile.install()
+debug_mode.install()
+rejection.install()

@@ -30,8 +30,13 @@ def nodes_within(graph: Any) -> Iterator[Apply]:
     """Yield a graph's nodes, and those of its inner graphs."""
     for node in graph.apply_nodes:
         yield node
-        if (inner := getattr(getattr(node.op, "core_op", node.op), "fgraph", None)) is not None:
-            yield from nodes_within(inner)
+        yield from inner_nodes(node.op)
+
+
+def inner_nodes(op: Any) -> Iterator[Apply]:
+    """Yield the nodes of an op's inner graph, at any depth. Most ops have none."""
+    if (inner := getattr(getattr(op, "core_op", op), "fgraph", None)) is not None:
+        yield from nodes_within(inner)
 
 
 def communicates(op: Any) -> bool:

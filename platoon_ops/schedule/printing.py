@@ -2,7 +2,15 @@
 
 from typing import IO, Any
 
+from platoon_ops.schedule.debug_mode import RunOnce
 from platoon_ops.schedule.tokens import Begin
+
+
+def begin_ops(function: Any) -> list[Begin]:
+    """The op that holds a compiled function's schedule, or none if it has no exchanges."""
+    ops = [node.op for node in function.maker.fgraph.apply_nodes]
+    ops += [op.hidden for op in ops if isinstance(op, RunOnce)]
+    return [op for op in ops if isinstance(op, Begin)]
 
 
 def print_schedule(function: Any, file: IO[str] | None = None) -> None:
@@ -26,5 +34,5 @@ def print_schedule(function: Any, file: IO[str] | None = None) -> None:
     """
     if not hasattr(function, "maker"):
         raise TypeError(f"print_schedule takes the result of pytensor.function, not {function!r}.")
-    begins = [node.op for node in function.maker.fgraph.apply_nodes if isinstance(node.op, Begin)]
-    print("\n".join(line for begin in begins for line in begin.lines) or "no exchanges", file=file)
+    lines = [line for begin in begin_ops(function) for line in begin.lines]
+    print("\n".join(lines) or "no exchanges", file=file)

@@ -12,7 +12,8 @@ Each exchange now depends on the one before, and an output depends on the last. 
 can reorder, merge, constant-fold, hoist or drop one, and no linker can skip one.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,23 +21,35 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.link.basic import JITLinker
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 
 from channel import PlatoonError
 from channel.extend import Exchange, Kind, Phase, Program, Purpose, members
-from platoon_ops._compat.pytensor import FatalRewriteError, is_debug_mode_graph
+from platoon_ops._compat.pytensor import FatalRewriteError
 from platoon_ops.ops.base import TOKEN, ExchangeOp, Step
 from platoon_ops.ops.consume import Consume, after
+from platoon_ops.ops.group_size import ForWorldSize
 from platoon_ops.ops.markers import Barrier
 from platoon_ops.ops.messages import SendRecv
 from platoon_ops.ops.perform_op import PerformOp
 from platoon_ops.ops.sequence import SequenceKey
-from platoon_ops.schedule.graphs import communicates, copy_node, open_graph, rebuild, remake_scan
+from platoon_ops.schedule.graphs import (
+    communicates,
+    copy_node,
+    inner_nodes,
+    nodes_within,
+    open_graph,
+    rebuild,
+    remake_scan,
+)
 from platoon_ops.schedule.order import merge_copies, program_order
+from platoon_ops.schedule.recompile import keep_original
 
 
 class Begin(PerformOp):
@@ -72,6 +85,27 @@ def inline_op_from_graphs(outputs: list[Variable]) -> list[Variable]:
     return rebuild(outputs, visit=inline)
 
 
+def _has_placeholder(nodes: Iterable[Apply]) -> bool:
+    return any(isinstance(node.op, ForWorldSize) for node in nodes)
+
+
+def _write_out_placeholders(outputs: list[Variable]) -> list[Variable]:
+    """Replace each ForWorldSize by its graph. A scan with exchanges gets its own turn later."""
+
+    def write_out(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+        op = node.op
+        if isinstance(op, ForWorldSize):
+            stand_ins, output = op.written_out(inputs)
+            return rebuild([output], dict(zip(stand_ins, inputs, strict=True)))
+        if isinstance(op, Scan) and not communicates(op) and _has_placeholder(inner_nodes(op)):
+            inner_inputs, inner_outputs = open_graph(op)
+            loop = remake_scan(op, inner_inputs, _write_out_placeholders(inner_outputs), op.info)
+            return loop.make_node(*inputs).outputs
+        return None
+
+    return rebuild(outputs, visit=write_out)
+
+
 class _Threader:
     """Rebuilds one function's graph, and those of its loops, around a token.
 
@@ -97,7 +131,7 @@ class _Threader:
             b = broadcast(y)            s, t3 = all_reduce{wait}(x, t2)
             return a, b                 return s + 1, b
         """
-        outputs = merge_copies(inline_op_from_graphs(outputs))
+        outputs = _write_out_placeholders(merge_copies(inline_op_from_graphs(outputs)))
         new: dict[Variable, Variable] = {}
         # Nodes that are rebuilt only once a result is needed: the waits of non-blocking exchanges,
         # each with its step, and all local nodes, with None.
@@ -216,6 +250,10 @@ class _Threader:
                 shape = [length or 0 for length in outputs[index].type.shape]
                 outputs[index] = pt.zeros(shape, record.dtype)
         outputs.insert(len(outputs) - info.as_while, self.token)
+        if op.mode is not None and isinstance(get_mode(op.mode).linker, JITLinker):
+            # Each linker has its own kind of token, so the loop must follow the function's.
+            op = copy.copy(op)
+            op.mode = None
         loop = remake_scan(
             op, inputs, outputs, replace(info, n_untraced_sit_sot=info.n_untraced_sit_sot + 1)
         )
@@ -272,11 +310,11 @@ class ThreadTokens(GraphRewriter):
             raise ScheduleError(f"The exchanges could not be put in order: {error}") from error
 
     def _thread(self, fgraph: FunctionGraph) -> None:
+        keep_original(fgraph, for_this_rank=_has_placeholder(nodes_within(fgraph)))
         # This tells apart functions that have the same exchanges but different local work.
         types = [str(x.type) for x in (*fgraph.inputs, *fgraph.outputs)]
         fingerprint = len(fgraph.apply_nodes), types
         threader = _Threader()
-        threader.begin.program.is_trial = is_debug_mode_graph(fgraph)
         outputs = threader.thread(list(fgraph.outputs))
         threader.begin.program.define(threader.exchanges, fingerprint)
         outputs[0] = after(outputs[0], threader.token)

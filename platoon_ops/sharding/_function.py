@@ -1,5 +1,6 @@
 """``sharding.function``, which compiles a serial program for all ranks, and ``explain``."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -46,7 +47,7 @@ class ShardedFunction:
             self._variant.compiled()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("name", "maker", "profile", "dprint"):  # A copy would skip the checks.
+        if name not in ("name", "maker", "profile", "dprint"):
             raise AttributeError(f"A sharded function has no attribute {name!r}.")
         return getattr(self._variant.compiled(), name)
 
@@ -54,6 +55,37 @@ class ShardedFunction:
         """The serial program's shared variables that the function reads or updates."""
         variables = dict.fromkeys([*self._serial.leaves, *self._serial.updates])
         return [x for x in variables if isinstance(x, SharedVariable)]
+
+    def copy(
+        self,
+        share_memory: bool = False,
+        swap: Mapping[SharedVariable, SharedVariable] | None = None,
+        delete_updates: bool = False,
+        name: str | None = None,
+        profile: Any = None,
+    ) -> "ShardedFunction":
+        """Plan and compile the program again, with the arguments of PyTensor's ``Function.copy``.
+
+        A variable from ``swap`` is split as ``shard`` said of the one that it replaces.
+        ``share_memory`` has no effect.
+        """
+        swap = dict(swap or {})
+        for old, new in swap.items():
+            if old not in self.get_shared():
+                raise ValueError(f"swap names {old}, which is no shared variable of this function.")
+            if not isinstance(new, SharedVariable) or not new.type.in_same_class(old.type):
+                raise TypeError(f"swap needs a shared variable of the type of {old}, not {new!r}.")
+        serial = self._serial.copy(swap, delete_updates)
+        options = self._options | {"profile": profile}
+        if name or options.get("name"):
+            options["name"] = name or f"{options['name']} copy"
+        if any(getattr(x, "default_update", None) is not None for x in serial.leaves):
+            options["no_default_updates"] = True  # Those that apply are among its updates.
+        shardings = {swap.get(x, x): each for x, each in self._request.shardings.items()}
+        request = dataclasses.replace(self._request, shardings=shardings)
+        return ShardedFunction(serial, request, options)
+
+    __copy__ = copy
 
     def __reduce__(self) -> Any:
         raise TypeError("A sharded function belongs to its rank. Pickle the serial graph instead.")

@@ -83,6 +83,20 @@ class Serial:
     def results(self) -> list[Variable]:
         return [*self.outputs, *self.updates.values()]
 
+    def copy(self, swap: Mapping[Variable, Variable], delete_updates: bool) -> "Serial":
+        """The same program with some shared variables replaced, and maybe without its updates."""
+        other = copy.copy(self)
+        # Each given may use those before it. Going by stand-ins lets two variables trade places.
+        stand_ins = {old: old.type() for old in swap}
+        other.givens = {stand_ins[old]: new for old, new in swap.items()} | stand_ins
+        other.givens |= {x: value for x, value in self.givens.items() if x not in swap}
+        other.updates = {swap.get(x, x): new for x, new in self.updates.items()}
+        if delete_updates:
+            other.updates = {}
+        other._reached = other._follow_default_updates(left_out=True)
+        other.leaves = [x for x in other._reached if x.owner is None]
+        return other
+
     def constants(self) -> list[Constant]:
         """Those of inner graphs too, such as a scan's step."""
         found, graphs = [], [list(self._reached)]

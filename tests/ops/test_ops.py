@@ -213,6 +213,14 @@ def test_works_in_place_only_where_that_is_safe(mode):
     assert [bool(node.op.destroy_map) for node in nodes[:2]] == [mode not in (PLAIN, "JAX"), False]
 
 
+def test_float16_means_near_the_top_of_the_range(mode):
+    x = pt.vector(dtype="float16")
+    values = np.float16([[65504, 60000 - 8000 * r] for r in range(N)])
+    outputs = [po.all_reduce(x, "mean"), po.wait(po.start_all_reduce(x, "mean"))]
+    for result in run([x], outputs, values[R], mode=mode):
+        np.testing.assert_array_equal(result, values.mean(0), strict=True)
+
+
 def test_platoons_interface():
     x = pt.dvector()
     builders = [po.AllReduceSum, po.AllReduceProd, po.AllReduceMax, po.AllReduceMin]

@@ -134,6 +134,23 @@ def test_zeros_and_what_is_not_finite(name):
         assert not any(np.isfinite(result).all() for result in function(*arrays))
 
 
+@pytest.mark.parametrize("name", ALL)
+def test_error_feedback_recovers_from_what_is_not_finite(name):
+    function = averager(ALL[name](error_feedback=True), [(20, 30)])[0]
+    g = sample(R, (20, 30))
+    for bad in (np.inf, np.nan):
+        spoilt = np.where(g > -1, bad, g) if R == LAST else g  # More than a sparse packet takes.
+        assert not np.isfinite(function(spoilt)[0]).all()
+        assert np.isfinite(function(g)[0]).all()
+
+
+@pytest.mark.world(3)
+def test_float16_near_the_top_of_the_range():
+    function = averager(tr.Float16(), [(3,)])[0]
+    for _ in range(3):
+        assert_same(function([65504, -65504, 60000])[0], [65504, -65504, 60000], 1e-3)
+
+
 def test_nothing_passes_the_threshold():
     function, (residual,) = averager(tr.Threshold(5), [(3,)])
     assert function([1, 2, 6 * (R == 0)])[0].tolist() == [0, 0, 6 / N]

@@ -13,14 +13,17 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import truncated_graph_inputs
 
 from channel import Group
-from channel.extend import Exchange, Kind, integer, rank_and_size
+from channel.extend import Exchange, Kind, integer
 from platoon_ops.ops.gather_scatter import all_gather
+from platoon_ops.ops.group_size import for_group_size
 from platoon_ops.ops.numba_op import NumbaOp
 from platoon_ops.ops.reductions import AllReduce, all_reduce
 from platoon_ops.ops.shapes import GroupInfo
+from platoon_ops.schedule.graphs import rebuild
 from platoon_ops.sharding._annotations import RESIDUAL, marked, per_rank
 from platoon_ops.training._compression import numba_dense, numba_packed
 
@@ -166,7 +169,8 @@ class Compressor:
             noise = draw_uniform(corrected, context.random_key(index))
             message = list(map(pt.as_tensor_variable, self.compress(corrected, noise)))
             sent = self.decompress(message, corrected.shape[0]).astype(corrected.dtype)
-            context.update_residual(residual, corrected - sent)
+            keep_finite = NumbaOp(numba_dense.finite_part, (), [corrected.type])
+            context.update_residual(residual, keep_finite(corrected - sent))
             # A flag goes along, so that no method can hide a NaN or an infinity.
             not_finite = (pt.isnan(corrected) | pt.isinf(corrected)).any()
             messages.append([*message, not_finite])
@@ -174,17 +178,54 @@ class Compressor:
         # One all-gather carries all messages. Each result has the ranks on its first axis.
         all_parts = [part for message in messages for part in message]
         gathered = iter(all_gather(all_parts, group=context.group))
-        count = context.group.size if context.group else rank_and_size()[1]
+        ranks = context.group.ranks if context.group else None
         means = []
         for gradient, message in zip(gradients, messages, strict=True):
-            *parts, not_finite = [next(gathered) for _ in message]
-            terms = [
-                self.decompress([part[rank] for part in parts], gradient.size)
-                for rank in range(count)
-            ]
-            mean = pt.switch(pt.specify_shape(not_finite, count).any(), np.nan, sum(terms) / count)
-            means.append(mean.astype(gradient.dtype).reshape(gradient.shape))
+            *stacks, not_finite = [next(gathered) for _ in message]
+            vector = _vector(gradient.dtype)
+            build, others = _MeanOfMessages.of(self, stacks, gradient)
+            mean = for_group_size(build, ranks, vector, *stacks, *others)
+            mean = NumbaOp(numba_dense.nan_if_any, (), [vector])(not_finite, mean)
+            means.append(mean.reshape(gradient.shape))
         return means
+
+
+@dataclass(frozen=True)
+class _MeanOfMessages:
+    """Builds the mean of all ranks' decompressed messages, for any number of ranks.
+
+    It holds the graph of one call of ``decompress``, so the compressor itself is never pickled.
+    """
+
+    parts: list[Variable]  #: The graph's inputs for the message.
+    others: list[Variable]  #: Those for the length, and for whatever else ``decompress`` reads.
+    vector: Variable
+    dtype: str
+
+    @classmethod
+    def of(
+        cls, compressor: Compressor, stacks: list[Variable], gradient: Variable
+    ) -> tuple["_MeanOfMessages", list[Variable]]:
+        """Return the builder, and the values of its other inputs."""
+        parts = [stack[0].type() for stack in stacks]
+        vector = pt.as_tensor_variable(compressor.decompress(parts, gradient.size))
+        others = [
+            x
+            for x in truncated_graph_inputs([vector], parts)
+            if x not in parts and not isinstance(x, Constant)
+        ]
+        stand_ins = [x.type() for x in others]
+        (vector,) = rebuild([vector], dict(zip(others, stand_ins, strict=True)))
+        return cls(parts, stand_ins, vector, gradient.dtype), others
+
+    def __call__(self, count: int, *inputs: Variable) -> Variable:
+        stacks, others = inputs[: len(self.parts)], inputs[len(self.parts) :]
+        terms = []
+        for rank in range(count):
+            values = [*(stack[rank] for stack in stacks), *others]
+            replacements = dict(zip([*self.parts, *self.others], values, strict=True))
+            terms += rebuild([self.vector], replacements)
+        return (sum(terms[1:], terms[0]) / count).astype(self.dtype).ravel()
 
 
 class _Packed(Compressor):
@@ -417,19 +458,23 @@ class Float16(Compressor):
     """
 
     def _average(self, gradients: list[Variable], context: CompressionContext) -> list[Variable]:
+        # The terms are divided before they are summed. Dividing by the number of ranks could round
+        # them up, and their sum past the largest float16. The next power of two cannot.
+        count = context.group_size()
+        divisor = 2 ** pt.ceil(pt.log2(count))
         terms = []
         for gradient in gradients:
             output_types = [_vector("uint16"), _vector(gradient.dtype)]
             encode = NumbaOp(numba_dense.to_float16, (), output_types)
             residual = context.new_residual(gradient.dtype)
-            term, unsent = encode(gradient, residual, context.group_size())
+            term, unsent = encode(gradient, residual, divisor)
             context.update_residual(residual, unsent)
             terms.append(term)
         # The terms are uint16 in the graph. The flag makes the all-reduce add them as float16.
         exchange = Exchange.checked(Kind.ALL_REDUCE, group=context.group, name="float16")
         totals = AllReduce.of(replace(exchange, is_float16=True)).apply(terms)
         return [
-            NumbaOp(numba_dense.from_float16, (), [gradient.type])(total, gradient)
+            NumbaOp(numba_dense.from_float16, (), [gradient.type])(total, gradient, divisor / count)
             for total, gradient in zip(totals, gradients, strict=True)
         ]
 

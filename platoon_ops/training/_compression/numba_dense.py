@@ -58,6 +58,22 @@ def plus_residual(gradient: Array, residual: Array) -> Array:
 
 
 @kernel
+def finite_part(residual: Array) -> Array:
+    """Return a copy with zeros for NaN and infinities, which would spoil every later step."""
+    result = residual.copy()
+    for index in range(result.size):
+        if not np.isfinite(result[index]):
+            result[index] = 0
+    return result
+
+
+@kernel
+def nan_if_any(flags: Array, vector: Array) -> Array:
+    """Return a copy of ``vector``, or NaN throughout if any of the flags is set."""
+    return np.full_like(vector, np.nan) if flags.any() else vector.copy()
+
+
+@kernel
 def extract_tensor(vector: Array, start: Array, like: Array) -> Array:
     """Copy the entries of ``vector`` from ``start`` on into a new array shaped as ``like``."""
     result = np.empty(like.shape, like.dtype)
@@ -69,13 +85,10 @@ def extract_tensor(vector: Array, start: Array, like: Array) -> Array:
 
 
 @kernel
-def to_float16(gradient: Array, residual: Array, ranks: Array) -> tuple[Array, Array]:
-    """Return the bits of ``(gradient + residual) / ranks`` in float16, and the new residual.
-
-    The sum of these over the ranks is the mean. Dividing first keeps that sum from overflowing.
-    """
+def to_float16(gradient: Array, residual: Array, divisor: Array) -> tuple[Array, Array]:
+    """Return the bits of ``(gradient + residual) / divisor`` in float16, and the new residual."""
     corrected = plus_residual(gradient, residual)
-    count = np.float32(ranks.item())
+    count = np.float32(divisor.item())
     bits = np.empty(corrected.size, np.uint16)
     for index in range(corrected.size):
         bits[index] = _float16_bits(np.float32(corrected[index] / count))
@@ -86,12 +99,21 @@ def to_float16(gradient: Array, residual: Array, ranks: Array) -> tuple[Array, A
 
 
 @kernel
-def from_float16(bits: Array, like: Array) -> Array:
-    """Convert the bits of float16 values to an array with the shape and dtype of ``like``."""
+def from_float16(bits: Array, like: Array, factor: Array | None = None) -> Array:
+    """Convert the bits of float16 values to an array with the shape and dtype of ``like``.
+
+    With a ``factor``, they are multiplied by it and rounded again, unless that would overflow.
+    """
     result = np.empty(like.shape, like.dtype)
     values = result.ravel()
     for index in range(like.size):
         values[index] = _float16_value(bits[index])
+    if factor is not None and factor.item() != 1:
+        scale = np.float32(factor.item())
+        for index in range(like.size):
+            product = np.float32(values[index]) * scale
+            rounded = _float16_value(_float16_bits(product))
+            values[index] = rounded if np.isfinite(rounded) else product
     return result
 
 

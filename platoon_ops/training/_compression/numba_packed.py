@@ -116,6 +116,14 @@ def _with_error_feedback(gradient: Array, residual: Array) -> Array:
 
 
 @kernel
+def _clear_not_finite(residual: Array) -> None:
+    """Set NaN and infinities to zero. They would otherwise spoil later steps."""
+    for index in range(residual.size):
+        if not np.isfinite(residual[index]):
+            residual[index] = 0
+
+
+@kernel
 def _indices_at_least(values: Array, limit: float) -> Array:
     """Return the indices of the entries whose magnitude is at least ``limit``, or is NaN."""
     found = np.empty(values.size, np.int32)
@@ -245,12 +253,13 @@ def sparsify(
     scale = size / k if method == RANDOM_SCALED else 1.0
     values = np.empty(chosen.size, corrected.dtype)
     new_residual = corrected  # Changed in place, to save a copy.
+    all_finite = True
     for count, index in enumerate(chosen):
         values[count] = corrected[index] * scale
-        if np.isfinite(values[count]):
-            new_residual[index] -= values[count]
-        else:
-            new_residual[index] = 0  # It would otherwise spoil every later step.
+        new_residual[index] -= values[count]
+        all_finite &= np.isfinite(values[count])
+    if not all_finite:  # If any entry is not finite, one such is chosen, but there may be more.
+        _clear_not_finite(new_residual)
 
     bits = _bits_needed(size)
     if values.nbytes + (chosen.size * bits + 7) // 8 <= corrected.nbytes:
@@ -294,6 +303,8 @@ def quantise(
     new_residual = corrected  # Changed in place, to save a copy.
     for index in range(size):
         new_residual[index] -= step[0] * (codes[index] - levels)
+    if not np.isfinite(step[0]):
+        _clear_not_finite(new_residual)
 
     bits = _bits_needed(2 * levels + 1)
     if step.nbytes + (size * bits + 7) // 8 <= corrected.nbytes:
