@@ -43,6 +43,10 @@ def _squared(x: Any) -> Any:
     return x * x
 
 
+def _added(scalars: list[Variable]) -> Variable:
+    return pt.stack(scalars).sum()  # Under the Python linker, add takes at most 32 operands.
+
+
 def _total(tensors: list[Any], group: Group | None) -> Variable:
     """Return the sum of all entries of all tensors, with one all-reduce."""
     terms: defaultdict[Group, list[Variable]] = defaultdict(list)
@@ -52,14 +56,14 @@ def _total(tensors: list[Any], group: Group | None) -> Variable:
             terms[x.partition.group].append(x._term_of_sum(tuple(range(x.ndim))))
         else:
             ordinary.append(x.sum())
-    sums = [all_reduce(pt.add(*own), replicated=True, group=at) for at, own in terms.items()]
+    sums = [all_reduce(_added(own), replicated=True, group=at) for at, own in terms.items()]
     # A bare block that was passed without like= would give each rank a different result. Here
     # replicate serves only to catch that, by comparing the ordinary sums on the first call.
     checked = replicate(
         list(map(disconnected_grad, ordinary)), group=next(iter(terms), group),
         name="ordinary tensors in dot or norm; blocks need like=",
     )  # fmt: skip
-    return tie(pt.add(*sums, *ordinary), *checked)
+    return tie(_added(sums + ordinary), *checked)
 
 
 def dot(a: Any, b: Any, *, like: Any = None, group: Group | None = None) -> Variable:

@@ -14,7 +14,7 @@ from platoon_ops.schedule.graphs import exchanges_in, rebuild
 from platoon_ops.sharding._layout import Layout, known
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Blocks:
     """What a distributed tensor consists of."""
 
@@ -96,11 +96,15 @@ class SerialGraph:
         self.ordinary[x] = value
         return x
 
+    def placeholder_of(self, operand: Blocks) -> Variable:
+        """Return the placeholder that stands for a distributed operand."""
+        return next(x for x, blocks in self.split.items() if blocks == operand)
+
     def is_elementwise_in(self, placeholder: Variable) -> bool:
         """Whether the result has an operand's axes, and no entry depends on another place."""
         is_used = self.result is placeholder or any(placeholder in n.inputs for n in self.nodes)
-        keeps_axes = is_used and self.result.ndim == placeholder.ndim
-        return keeps_axes and all(map(_is_elementwise, self.nodes))
+        keeps_axes = is_used and self.result.broadcastable == placeholder.broadcastable
+        return keeps_axes and all(map(is_elementwise, self.nodes))
 
     def on_blocks(self, blocks: Mapping[Variable, Variable]) -> Variable:
         """Return the result of an elementwise graph, given a block for each variable it reads."""
@@ -111,7 +115,8 @@ class SerialGraph:
         return rebuild([self.result], dict(blocks), remade)[0]
 
 
-def _is_elementwise(node: Apply) -> bool:
+def is_elementwise(node: Apply) -> bool:
+    """Whether a node lines up the entries of its inputs and its result, as broadcasting does."""
     if isinstance(node.op, DimShuffle):  # Broadcasting adds axes in front.
         added = node.outputs[0].ndim - node.inputs[0].ndim
         return list(node.op.new_order) == ["x"] * added + list(range(node.inputs[0].ndim))

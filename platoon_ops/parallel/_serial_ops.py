@@ -40,11 +40,14 @@ from platoon_ops.sharding._reshard import Spread
 from platoon_ops.sharding._spec import REPLICATE, Shard, Sharding
 
 
-def apply_serial(serial: SerialGraph, replicated: bool = False) -> Blocks | Variable:
+def apply_serial(
+    serial: SerialGraph, replicated: bool = False, like: Variable | None = None
+) -> Blocks | Variable:
     """Return the result of a serial graph.
 
     It is an ordinary tensor if ``replicated`` is set or if it is a scalar. Its type thus does not
-    depend on the number of ranks.
+    depend on the number of ranks. If it is known to have the shape of the placeholder ``like``, the
+    plan aims at that operand's sharding.
     """
     # The partitioner must not look at how the variables from outside were computed.
     stand_ins = {x: x.type() for x in serial.captured}
@@ -54,8 +57,8 @@ def apply_serial(serial: SerialGraph, replicated: bool = False) -> Blocks | Vari
 
     operands = _Operands(serial.split, Analysis(outputs, {}, differentiable=True))
     grid = operands.grid
-    goals = [(result, grid.replicated if replicated else None)]
-    goals += [(x, grid.replicated) for x in updates]
+    goal = grid.replicated if replicated else operands.sharding_like(like, result)
+    goals = [(result, goal), *((x, grid.replicated) for x in updates)]
     plan = Plan(operands.graph, grid, operands.shardings, goals)
     emitter = Emitter(plan, differentiable=True)
     operands.give_to(emitter)
@@ -63,7 +66,7 @@ def apply_serial(serial: SerialGraph, replicated: bool = False) -> Blocks | Vari
         emitter.give(x, value, emitter.replicated)
     emitter.emit(operands.graph.nodes)
 
-    spread = emitter.replicated if replicated else emitter.nearest(result, plan.reduced(result))
+    spread = emitter.nearest(result, goal or plan.reduced(result))
     # The extents are built with the block, since they may take an exchange too, as after a mask.
     symbolic = [cut.extents for cut in spread.cuts.values() if not cut.is_static]
     others = [*map(emitter.whole, updates), *symbolic]
@@ -98,6 +101,13 @@ class _Operands:
                 self._entering[x], self.shardings[x] = _moved(split[x], self._mesh)
         #: By a cut's mesh axes and key: the operand's axis that has it, and its number of blocks.
         self._axes: dict[Hashable, tuple[Axis, int]] = {}
+
+    def sharding_like(self, operand: Variable | None, result: Variable) -> Sharding | None:
+        """Return an operand's sharding if the result is known to have its shape, and else None."""
+        if operand is None or operand.broadcastable != result.broadcastable:
+            return None
+        is_same = map(self.graph.equalities.same, *map(self.graph.shape, (operand, result)))
+        return self.shardings[operand] if all(is_same) else None
 
     def give_to(self, emitter: Emitter) -> None:
         """Tell the emitter each operand's block, and where the blocks are cut."""

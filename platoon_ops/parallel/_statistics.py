@@ -1,14 +1,13 @@
 """Batch normalisation and losses, whose means run over all ranks' entries."""
 
+import math
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
-from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.parallel._tensor import (
     DistributedTensor,
     as_distributed,
@@ -16,6 +15,8 @@ from platoon_ops.parallel._tensor import (
     assemble,
     reshard,
 )
+from platoon_ops.sharding._layout import Axis, Layout, lengths_of
+from platoon_ops.sharding._partition import Partition
 
 
 def _with_channels(d: Any, caller: str) -> DistributedTensor:
@@ -85,9 +86,9 @@ def batch_norm(
     d = as_batch(d)
     mean, variance = (_per_channel(d, x) for x in moments or channel_moments(d))
     factor = (variance + np.array(epsilon, np.result_type(variance.dtype, "float32"))) ** -0.5
-    if scale is not None:
-        factor = factor * _per_channel(d, scale)
     y = (d - mean) * factor
+    if scale is not None:  # Scaling the factor would move it to the scale's ranks and back.
+        y = y * _per_channel(d, scale)
     return y if shift is None else y + _per_channel(d, shift)
 
 
@@ -112,6 +113,21 @@ def _checked(labels: Variable, classes: Any) -> Variable:
     """Return the labels, with a run-time check that each is in ``range(classes)``."""
     check = CheckAndRaise(ValueError, "cross_entropy: a label is no index of a class.")
     return check(labels, pt.all((labels >= 0) & (labels < classes)))
+
+
+def _log_probabilities(d: DistributedTensor) -> Variable:
+    """Return this rank's block of the log-softmax over axis 1.
+
+    The sharding rules work on all ranks of a group. They get only those that share this rank's
+    samples, so that no logits are moved to ranks that are not on the grid.
+    """
+    group = d.partition.along(1)
+    if group is None:
+        return d.local  # It is empty.
+    axes = list(map(Axis.even, lengths_of(d.local)))
+    axes[1] = d._layout.axes[1]
+    line = Layout.of(Partition(group.size, group=group), axes, [None, 0])
+    return DistributedTensor(d.local, line).map(lambda z: pt.special.log_softmax(z, axis=1)).local
 
 
 def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
@@ -141,22 +157,7 @@ def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
         labels = _checked(labels, d.shape[1])
     samples = d._layout.rearranged([0, *range(2, d.ndim)])
     local_labels = reshard(labels, samples, "cross_entropy")
-
-    # The sharding rules take as many exchanges on most grids. But they would first have to move the
-    # logits off a grid that the idle ranks cannot extend, such as 2 x 2 among 5 ranks.
-    group = d.partition.along(1)
-
-    def over_classes(x: Variable, op: str) -> Variable:
-        return x if group is None or group.size == 1 else all_reduce(x, op, group=group)
-
-    # Subtract each sample's largest logit, so that exp cannot overflow. A rank may hold no class,
-    # and the maximum of nothing is an error, so a column of minus infinity is appended first.
-    constant = disconnected_grad(d.local)
-    floor = pt.full_like(constant.sum(1, keepdims=True), -np.inf)
-    largest = over_classes(pt.concatenate([constant, floor], 1).max(1, keepdims=True), "max")
-    z = d.local - disconnected_grad(largest)
-
-    # The loss is log(sum(exp(z))) - z[label]. One all-reduce completes both terms.
     is_label = pt.eq(pt.shape_padright(d.indices(1), d.ndim - 2), local_labels[:, None])
-    sums = over_classes(pt.stack([pt.exp(z).sum(1), pt.switch(is_label, z, 0).sum(1)]), "sum")
-    return DistributedTensor(pt.log(sums[0]) - sums[1], samples).mean()
+    # Of the ranks that share a sample, only the one with its class adds a term.
+    total = DistributedTensor(pt.switch(is_label, -_log_probabilities(d), 0), d._layout).sum()
+    return total / pt.cast(math.prod(samples.lengths), total.dtype)

@@ -18,6 +18,7 @@ from platoon_ops.ops.markers import replicate
 from platoon_ops.ops.perform_op import is_float
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.ops.shape_kernels import StaticOrSymbolic, eval_or_apply
+from platoon_ops.parallel._draws import warn_of_repeated_draws
 from platoon_ops.parallel._serial_graph import Blocks, SerialGraph, map_nested
 from platoon_ops.parallel._serial_ops import apply_serial
 from platoon_ops.sharding import _extents
@@ -145,7 +146,13 @@ class DistributedTensor:
 
     def like(self, local: Any) -> "DistributedTensor":
         """Return a tensor that is split like this one, with ``local`` as this rank's block."""
-        return DistributedTensor(pt.as_tensor_variable(local), self._layout)
+        local = pt.as_tensor_variable(local)
+        result = self._with_block(local)
+        warn_of_repeated_draws(local, self.local, self._layout)
+        return result
+
+    def _with_block(self, local: Variable) -> "DistributedTensor":
+        return DistributedTensor(local, self._layout)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Any:
         """Apply a function of PyTensor's, as in ``d.map(pt.tanh)`` or ``d.map(pt.maximum, other)``.
@@ -157,14 +164,14 @@ class DistributedTensor:
         operands = self._with(others)
         lead = _leading(operands)
         serial = SerialGraph(function, list(map(_unwrapped, operands)))
-        placeholder = next(x for x, blocks in serial.split.items() if blocks.local is lead.local)
+        placeholder = serial.placeholder_of(Blocks(lead.local, lead._layout))
         if serial.is_elementwise_in(placeholder):
             # Each rank can work on the block that it has, which holds for copies and any grid too.
-            return lead.like(serial.on_blocks(lead._blocks_for(serial, placeholder)))
-        result = _wrapped(apply_serial(serial))
+            return lead._with_block(serial.on_blocks(lead._blocks_for(serial, placeholder)))
+        result = _wrapped(apply_serial(serial, like=placeholder))
         # Symbolic lengths are equal here only if they are one variable.
         if isinstance(result, DistributedTensor) and result.shape == lead.shape:
-            return lead.like(reshard(result, lead._layout, "map"))
+            return lead._with_block(reshard(result, lead._layout, "map"))
         return result
 
     def _blocks_for(self, serial: SerialGraph, own: Variable) -> dict[Variable, Variable]:
@@ -172,9 +179,9 @@ class DistributedTensor:
         blocks = {own: self.local}
         for x, value in (serial.split | serial.ordinary).items():
             if x is not own:
-                blocks[x] = self._matching_block(_wrapped(value))
+                blocks[x] = self._matching_block(_wrapped(value), "map")
         for x in (*serial.captured, *serial.constants):
-            blocks[x] = x if all(x.type.broadcastable) else self._matching_block(x)
+            blocks[x] = x if all(x.type.broadcastable) else self._matching_block(x, "map")
         # In d.map(lambda x: a * x), each rank multiplies only its own block by the scalar a, so the
         # gradient for a must be summed over the ranks. All such scalars share one exchange.
         scalars = [x for x in serial.captured if blocks[x] is x and is_float(x)]
@@ -189,21 +196,28 @@ class DistributedTensor:
         """Bring all operands into one layout, and apply an elementwise function to their blocks."""
         operands = self._with(others)
         lead = _leading(operands)
-        blocks = [x.local if x is lead else lead._matching_block(x) for x in operands]
-        return lead.like(function(*blocks))
+        if any(map(lead._is_broadcast_by, operands)):  # As in an outer product.
+            return _by_rules(function, *operands)
+        blocks = [x.local if x is lead else lead._matching_block(x, "arithmetic") for x in operands]
+        return lead._with_block(function(*blocks))
 
-    def _matching_block(self, other: Any) -> Any:
+    def _is_broadcast_by(self, other: Any) -> bool:
+        """Whether another operand has more axes, or may be longer on an axis of length 1."""
+        if isinstance(other, int | float):
+            return False
+        pairs = zip(reversed(self.shape), reversed(lengths(other)), strict=False)
+        return other.ndim > self.ndim or any(known(a) == 1 and known(b) != 1 for a, b in pairs)
+
+    def _matching_block(self, other: Any, role: str) -> Any:
         """Return the part of another operand that lines up with this rank's block.
 
         NumPy's broadcasting applies: axes line up from the right, and one of length 1 is not split.
         """
         if isinstance(other, int | float):
             return other
-        if other.ndim > self.ndim:
-            raise ValueError(f"{self} cannot be combined with a tensor of {other.ndim} axes.")
         pairs = enumerate(lengths(other), self.ndim - other.ndim)
         axes = [Axis.even(1) if known(n) == 1 else k for k, n in pairs]
-        return reshard(other, self._layout.rearranged(axes), "arithmetic")
+        return reshard(other, self._layout.rearranged(axes), role)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -235,7 +249,7 @@ class DistributedTensor:
 
     def astype(self, dtype: Any) -> "DistributedTensor":
         """Convert the entries to another type."""
-        return self.like(self.local.astype(dtype))
+        return self._with_block(self.local.astype(dtype))
 
     def clip(self, low: Any, high: Any) -> "DistributedTensor":
         """Limit the entries to a range."""
@@ -317,8 +331,10 @@ class DistributedTensor:
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
         """Return the mean over some axes or all, as a replicated ordinary tensor."""
+        if self.dtype == "float16":  # Its sum and its count would overflow above 65504.
+            return self.astype("float32").mean(axis, keepdims=keepdims).astype(self.dtype)
         total = self.sum(axis, keepdims=keepdims)
-        dtype = total.dtype if total.dtype.startswith("float") else "float64"
+        dtype = total.dtype if np.dtype(total.dtype).kind in "fc" else "float64"
         return total / pt.cast(math.prod(self.shape[k] for k in self._axes(axis)), dtype)
 
     def transpose(self, *axes: Any) -> "DistributedTensor":

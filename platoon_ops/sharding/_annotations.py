@@ -10,6 +10,7 @@ A variable without one is replicated, which means that all ranks hold the same v
 """
 
 import operator
+import warnings
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -81,11 +82,15 @@ def marked(variable: V, mark: str, axis: int = 0) -> V:
     """Record a mark on a shared variable, and return the variable."""
     if not hasattr(variable, "get_value"):
         raise TypeError(f"Only a shared variable can be marked, not {variable!r}.")
-    if not isinstance(spread_of(variable), Mark | None):
-        raise ValueError(
-            f"{variable} is stored in blocks already, which a checkpoint joins. It needs no mark."
+    if isinstance(spread_of(variable), Mark | None):
+        record_spread(variable, Mark(mark, axis))
+    else:
+        warnings.warn(
+            f"{variable} is stored in blocks already, which a checkpoint joins. The mark has no "
+            "effect, and can be left out.",
+            RuntimeWarning,
+            stacklevel=3,
         )
-    record_spread(variable, Mark(mark, axis))
     return variable
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from channel.extend import Kind
 from platoon_ops.ops.perform_op import is_float
@@ -179,7 +180,10 @@ class Resharder:
             index[axis] = slice(cut.start, cut.start + cut.size)
         if isinstance(x, Constant) and all(cut.is_static for cut in cuts.values()):
             return pt.constant(np.array(x.data[tuple(index)]), name=x.name)
-        x = self.marked(x, (m for cut in cuts.values() for m in cut.mesh_axes), where, sliced=True)
+        # A draw has no gradient, and if its entries are independent, ranks need not agree on it.
+        if not (x.owner and isinstance(x.owner.op, RandomVariable) and x.owner.op.ndim_supp == 0):
+            mesh_axes = (m for cut in cuts.values() for m in cut.mesh_axes)
+            x = self.marked(x, mesh_axes, where, sliced=True)
         shape = static(cuts[k].size if k in cuts else None for k in range(x.ndim))
         return with_static_shape(x[tuple(index)], shape)
 

@@ -1,5 +1,7 @@
 """``map``, norms and losses against the serial graph, and the exchanges that they take."""
 
+import warnings
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -53,6 +55,8 @@ def derivatives(y, inputs):
     [
         "pt.special.softmax(z, axis=0)", "pt.cumsum(z, 1) * w.sum()", "z - z.mean(0)", "z / z.size",
         "pt.tanh(z * w)", "z * np.arange(4)", "z[::-1] * w", "z[1:] @ w", "(z * w).sum()",
+        "z.T @ z", "z[:, :, None] * w", "pt.ones(z.shape) * w", "pt.sort(z, 0)",
+        "z * w[:, None, None]",
     ],
 )  # fmt: skip
 def test_map_gives_the_serial_result(text):
@@ -110,6 +114,60 @@ def test_map_makes_the_serial_draws(draw):
         assert_same(two_calls(lambda function, d=d: par.assemble(d.map(function))), wanted)
 
 
+@pytest.mark.parametrize("draw", ["z * s.normal(size=z.shape)", "s.normal(z / 2)"])
+def test_map_takes_a_seed_for_each_rank(draw):
+    def function(seed):
+        return eval(f"lambda z: {draw}", {"s": pt.random.RandomStream(seed)})
+
+    x = pt.dmatrix()
+    wanted = run([x], function(R)(x), WHOLE, mode=PLAIN)
+    for partition in (ROWS, COLUMNS):
+        found = run([x], par.split(x, partition).map(function(R)).local, WHOLE, mode=PLAIN)
+        assert_same(found, wanted[partition.block(WHOLE.shape)])
+
+
+def test_like_warns_of_a_draw_that_every_block_may_repeat():
+    def count_warnings(block):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            d.like(block)
+        assert all("with one seed" in str(x.message) and x.filename == __file__ for x in caught)
+        return WORKER.all_reduce(len(caught))
+
+    d, stream = par.split(pt.dmatrix(), ROWS), pt.random.RandomStream(3)
+    assert count_warnings(d.local * stream.bernoulli(0.5, size=d.local.shape)) == 1
+    assert count_warnings(stream.normal(d.local)) == 1
+    assert count_warnings(d.local * stream.normal(size=4)) == 0  # All rows share it.
+    assert count_warnings(d.map(lambda z: z * stream.normal(size=z.shape)).local) == 0
+    own = stream.normal(d.local)
+    tr.per_rank(own.owner.inputs[0])
+    assert count_warnings(own) == 0
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_distributed_operand_is_broadcast(static):
+    x, row = variable(WHOLE, static), WHOLE[:1]
+    column, stack = par.split(x[:, 0], par.Partition(N))[:, None], sample(1, (2, 5, 4))
+    results = [
+        column * par.split(row, COLUMNS),
+        x / column,
+        par.split(x, SQUARE) - stack,
+        par.split(row, ROWS).map(pt.maximum, x),
+    ]
+    serial = [x[:, 0, None] * row, x / x[:, 0, None], x - stack, pt.maximum(row, x)]
+    for y, expected in zip(results, serial, strict=True):
+        found, wanted = (run([x], derivatives(z, [x]), WHOLE, mode=PLAIN) for z in (y, expected))
+        for pair in zip(found, wanted, strict=True):
+            assert_same(*pair, 1e-10)
+
+
+@pytest.mark.parametrize("value", [np.float16([60000, 50000, 40000]), np.complex64([1, 2j])])
+def test_a_mean_keeps_its_dtype(value):
+    x = variable(value, static=False)
+    mean = run([x], par.split(x, par.Partition(N)).mean(), value, mode=PLAIN)
+    assert (mean.dtype, mean) == (value.dtype, value.mean())
+
+
 def test_idle_ranks_stay_idle():
     x = pt.dmatrix()
     for partition in (ON_LAST, par.Partition((N - 1, 1))):
@@ -165,6 +223,7 @@ def test_a_norm_of_a_list_and_a_sum_are_one_exchange_each():
     assert_same(run([], norm, mode=PLAIN), 4 * np.linalg.norm(WHOLE))
     assert exchanges([], norm) == 1
     assert exchanges([], tensors[-1].sum(0)) == 1
+    assert_same(run([], par.norm([tensors[0]] * 81), mode=PLAIN), 9 * np.linalg.norm(WHOLE))
 
 
 @pytest.mark.parametrize("operator", ["/", "//", "%", "<", "<=", ">", ">=", "&", "|", "^"])
@@ -178,10 +237,12 @@ def test_a_variable_on_the_left(operator):
 def test_what_is_stored_in_blocks_takes_no_mark():
     w = pytensor.shared(WHOLE, "w")
     sharding.function([], w.sum(), shard={w: 0}, mode=PLAIN)
-    for stored in (w, par.shared(WHOLE, ROWS).local):
-        with pytest.raises(ValueError, match="stored in blocks already"):
+    block = par.shared(WHOLE, ROWS).local
+    for stored in (w, block):
+        with pytest.warns(RuntimeWarning, match="stored in blocks already"):
             tr.per_rank(stored)
     assert_same(sharding.get_value(w), WHOLE)
+    assert_same(run([], par.norm(block), mode=PLAIN), np.linalg.norm(WHOLE))
 
 
 def test_local_inputs_that_do_not_fit():
