@@ -45,9 +45,9 @@ def warn_of_repeated_draws(block: Variable, model: Variable, layout: Layout) -> 
         if spanned.intersection(layout.sharding.split_axes):
             warnings.warn(
                 "Each rank makes this random draw for its own block, so ranks with one seed get "
-                "the same numbers. Draw for the whole tensor, as in "
-                "d.map(lambda z: z * stream.normal(size=z.shape)). If the seeds differ already, "
-                "mark the generator with training.per_rank.",
+                "the same numbers. Draw with size=d.shape and use the result on the whole tensor, "
+                "as in d * mask. If the seeds differ already, mark the generator with "
+                "training.per_rank.",
                 RuntimeWarning,
                 stacklevel=3,
             )

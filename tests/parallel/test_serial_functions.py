@@ -126,6 +126,14 @@ def test_map_takes_a_seed_for_each_rank(draw):
         assert_same(found, wanted[partition.block(WHOLE.shape)])
 
 
+def test_a_draw_of_the_whole_shape_from_outside():
+    x, generator = pt.dmatrix(), pytensor.shared(np.random.default_rng(3))
+    for d in layouts(x):
+        noise = pt.random.normal.make_node(generator, d.shape, 0.0, 1.0).outputs[1]
+        found = run([x], par.assemble(d * noise), WHOLE, mode=PLAIN)
+        assert_same(found, WHOLE * np.random.default_rng(3).normal(size=WHOLE.shape))
+
+
 def test_like_warns_of_a_draw_that_every_block_may_repeat():
     def count_warnings(block):
         with warnings.catch_warnings(record=True) as caught:
@@ -139,6 +147,7 @@ def test_like_warns_of_a_draw_that_every_block_may_repeat():
     assert count_warnings(stream.normal(d.local)) == 1
     assert count_warnings(d.local * stream.normal(size=4)) == 0  # All rows share it.
     assert count_warnings(d.map(lambda z: z * stream.normal(size=z.shape)).local) == 0
+    assert count_warnings((d * stream.normal(size=d.shape)).local) == 0
     own = stream.normal(d.local)
     tr.per_rank(own.owner.inputs[0])
     assert count_warnings(own) == 0
