@@ -14,6 +14,9 @@ from channel._runtime.abort import report
 from channel._runtime.mpi import WARN_SECONDS
 from channel._runtime.runtime import get_runtime
 
+#: This worker's parameters that have a central copy, and so are meant to differ from the others'.
+CONNECTED_PARAMETERS: list[Any] = []
+
 
 def _describe(arrays: Sequence[np.ndarray]) -> str:
     return ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "nothing"
@@ -83,6 +86,7 @@ class ParameterSharing:
             )
         self._image, self.shared_params = image, central
         self.local_params, self._update = params, update
+        CONNECTED_PARAMETERS[:] = params
 
     def lock(self, timeout: float | None = None) -> None:
         """Take the lock on the central copy, waiting while another worker holds it.

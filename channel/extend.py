@@ -8,7 +8,7 @@ from types import ModuleType
 
 from channel._core.abi import ANYONE, DTYPES, NOBODY, WORD, Frame, Phase
 from channel._core.boxes import OVERLAPS, PERIODS
-from channel._core.environment import spans_hosts
+from channel._core.environment import known_place, spans_hosts
 from channel._core.errors import PeerEnded
 from channel._core.exchange import Exchange, Purpose
 from channel._core.frames import Operand, Route, dimension_offsets, field_offset, frame_words
@@ -32,7 +32,8 @@ from channel._runtime.callsites import SITE_BYTES, CallSite, Program, members
 from channel._runtime.dispatch import run_collective, run_message
 from channel._runtime.loader import load_engine
 from channel._runtime.mpi import rank_and_size
-from channel._runtime.runtime import dismissed_ranks
+from channel._runtime.runtime import dismissed_ranks, running_comparisons
+from channel._shared_params import CONNECTED_PARAMETERS
 
 __all__ = [
     # Describing an exchange
@@ -74,9 +75,12 @@ __all__ = [
     "DEVICE_VARIABLE",
     "members",
     "make_group",
+    "known_place",
     "rank_and_size",
     "spans_hosts",
     "dismissed_ranks",
+    "running_comparisons",
+    "CONNECTED_PARAMETERS",
     # Errors and arguments
     "PeerEnded",
     "abort_if_uncatchable",

@@ -1,6 +1,7 @@
 """Communication between processes as ordinary, differentiable PyTensor Ops."""
 
 from platoon_ops import link as _link  # noqa: F401 (registers the back ends)
+from platoon_ops._checks.warning import ReplicaWarning
 from platoon_ops._gradient import grad, value_and_grad
 from platoon_ops._verify import verify_grad
 from platoon_ops.ops.consume import Consume, consume
@@ -48,7 +49,7 @@ from platoon_ops.schedule.printing import print_schedule
 __all__ = [
     "AllGather", "AllReduce", "AllReduceMax", "AllReduceMin", "AllReduceProd", "AllReduceSum",
     "AllToAll", "Barrier", "Broadcast", "Consume", "Gather", "Prefix", "Recv", "Reduce",
-    "ReduceScatter", "Replicate", "Scatter", "Send", "SendRecv",
+    "ReduceScatter", "ReplicaWarning", "Replicate", "Scatter", "Send", "SendRecv",
     "all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "consume", "gather", "grad",
     "prefix", "print_schedule", "recv", "reduce", "reduce_scatter", "replicate", "scatter", "send",
     "sendrecv", "start_all_gather", "start_all_reduce", "start_all_to_all", "start_barrier",

@@ -9,6 +9,8 @@ from pytensor.gradient import NullType, NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
+from platoon_ops._checks.gradients import note_gradients
+from platoon_ops._compat.observers import GradCall, differentiated_nodes, unobserved
 from platoon_ops.ops.consume import tie, tie_both_ways
 from platoon_ops.ops.perform_op import is_float
 from platoon_ops.schedule.graphs import communicates, handle_of
@@ -68,9 +70,10 @@ def value_and_grad(
     )
     strict = options.pop("null_gradients", "raise") == "raise"
     options = {"disconnected_inputs": "ignore", "known_grads": known, **options}
-    found = pytensor.grad(
-        objective, variables + exchange_inputs, null_gradients="return", **options
-    )
+    with unobserved():  # The checks are told of the user's own cost and variables below.
+        found = pytensor.grad(
+            objective, variables + exchange_inputs, null_gradients="return", **options
+        )
     gradients = found[: len(variables)]
     for gradient in gradients:
         if strict and gradient is not None and isinstance(gradient.type, NullType):
@@ -78,6 +81,10 @@ def value_and_grad(
     # Those extra gradients are tied to all results, which keeps their exchanges in the function.
     backward = [g for g in found[len(variables) :] if g is not None and is_float(g)]
     tied = [tie_both_ways(g, *backward) if g is not None and is_float(g) else g for g in gradients]
+    roots = [cost, *known]
+    note_gradients(
+        GradCall(roots, variables, tied, differentiated_nodes(roots, variables, constants))
+    )
     if not isinstance(wrt, list | tuple):
         return tie(cost, *backward), tied[0]
     return tie(cost, *backward), type(wrt)(tied)

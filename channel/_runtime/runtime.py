@@ -21,6 +21,7 @@ from channel._core.errors import BACKWARD_ADVICE, PlatoonError
 from channel._parameter_server.central_copy import CentralCopy
 from channel._runtime.abort import abort_job
 from channel._runtime.callsites import CallSite
+from channel._runtime.comparisons import Comparisons
 from channel._runtime.control_messages import ControlMessages
 from channel._runtime.exit_notices import ExitNotices
 from channel._runtime.loader import load_engine
@@ -84,6 +85,7 @@ class Runtime:
         confirm_place(self.topology.rank, self.topology.size)
         self.control = ControlMessages(self.mpi, self.topology.comms.control)
         self.exits = ExitNotices(self.topology, self.control)
+        self.comparisons = Comparisons(self.topology.rank, self.control)
         self.timed_out = False
         on_first_host = self.topology.first_of_host[self.topology.rank] == 0
         self.central = CentralCopy(
@@ -190,6 +192,7 @@ class Runtime:
             with contextlib.suppress(BlockingIOError):  # A full pipe wakes it just as well.
                 os.write(STATE.wake_writer, b"\0")
             self._thread.join()
+        self.comparisons.finish()
 
     def _check_unread(self, in_step: bool) -> None:
         for rank, notice in self.exits.received.items():
@@ -200,6 +203,11 @@ class Runtime:
                     f"message(s) from rank {rank}. Each send needs a recv with its tag and "
                     f"group. If they are derivatives: {BACKWARD_ADVICE}"
                 )
+
+
+def running_comparisons() -> Comparisons | None:
+    """The runtime's comparisons, if it can communicate. This never starts it."""
+    return _runtime.comparisons if _runtime is not None and STATE.ready else None
 
 
 def dismissed_ranks() -> list[int]:

@@ -19,9 +19,12 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
 from channel import PlatoonError, Worker
+from channel.extend import source_line
+from platoon_ops._checks.marking import with_marks
+from platoon_ops._checks.warning import warn
 from platoon_ops._gradient import grad, value_and_grad
 from platoon_ops.ops.reductions import all_reduce
-from platoon_ops.sharding._annotations import Block, block_of
+from platoon_ops.sharding._annotations import Block, block_of, spread_of
 
 # The commands that rank 0 broadcasts. The last two end the other ranks' loop.
 _VALUE, _GRADIENT, _HESSIAN, _DONE, _FAILED = range(5)
@@ -38,7 +41,8 @@ class _Service:
 
     def __init__(self, cost: Variable, variables: list[SharedVariable], mode: Any) -> None:
         self.worker = Worker()
-        self.cost = cost
+        self.cost = with_marks(cost, variables, [x for x in variables if spread_of(x)])
+        self.is_cost_compared = False
         self.variables = variables
         self.mode = mode
         values = [variable.get_value(borrow=True) for variable in variables]
@@ -48,8 +52,7 @@ class _Service:
         indices_by_rank: list[list[np.ndarray]] = [[] for _ in self.sizes]
         self.length = 0
         for variable, shape in zip(variables, self.shapes, strict=True):
-            # Every rank's block of a replicated variable is the whole of it.
-            block = block_of(variable) or Block(shape, tuple(slice(0, n) for n in shape))
+            block = self._block(variable, shape)
             slices_by_rank = block.gather_slices()
             if slices_by_rank:  # Only rank 0 gets them.
                 whole = self.length + np.arange(math.prod(block.whole)).reshape(block.whole)
@@ -61,6 +64,30 @@ class _Service:
         #: With a split variable of length 4 and a replicated scalar, it is [0, 1, 4, 2, 3, 4].
         self.indices = np.concatenate([np.zeros(0, int), *pieces])
         self.start = self.gather(values)
+
+    def _block(self, variable: SharedVariable, shape: tuple[int, ...]) -> Block:
+        """Return this rank's part of a variable's entries in the flat vector."""
+        if block := block_of(variable):
+            return block
+        if not spread_of(variable):  # Every rank's block of a replicated variable is the whole.
+            return Block(shape, tuple(slice(0, n) for n in shape))
+        # It is marked as each rank's own, so the ranks' entries follow each other.
+        sizes = self.worker.all_gather(math.prod(shape), name="optimize").tolist()
+        start = sum(sizes[: self.worker.global_rank])
+        return Block((sum(sizes),), (slice(start, start + math.prod(shape)),))
+
+    def _compare_cost(self, cost: float) -> None:
+        self.is_cost_compared = True
+        costs = self.worker.all_gather(cost, name="optimize")
+        rounding = np.finfo(np.result_type(self.cost.dtype, np.float32)).eps ** 0.6
+        is_close = np.isclose(costs, costs[0], rtol=rounding, atol=0, equal_nan=True)
+        if self.worker.global_rank == 0 and not is_close.all():
+            rank, where = np.argmin(is_close), source_line()
+            warn(
+                f"optimize at {where}: the cost is {costs[0]:.6g} on rank 0 and {costs[rank]:.6g} "
+                f"on rank {rank}, and only rank 0's is minimised. Sum them with all_reduce.",
+                where,
+            )
 
     def gather(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Return the flat vector, given this rank's block for each variable."""
@@ -103,7 +130,7 @@ class _Service:
             self.variables, gradients, directions, strict=True
         ):
             term = (gradient * direction).sum()
-            if block_of(variable):
+            if spread_of(variable):
                 split_terms.append(term)
             else:
                 replicated_terms.append(term)
@@ -128,6 +155,8 @@ class _Service:
         else:
             cost, *arrays = self.value()
         vector = self.gather(arrays) if arrays else None
+        if command != _HESSIAN and not self.is_cost_compared:
+            self._compare_cost(float(cost))
         return command, float(cost), vector
 
     def broadcast_json(self, message: Any) -> Any:
@@ -218,7 +247,8 @@ def _serve(service: _Service) -> scipy.optimize.OptimizeResult:
     message = service.broadcast_json(None)
     if command == _FAILED:
         raise PlatoonError(f"optimize: the optimiser on rank 0 raised {message}")
-    return scipy.optimize.OptimizeResult(message)
+    x = service.worker.broadcast(service.start, dynamic_shape=True, name="optimize")
+    return scipy.optimize.OptimizeResult(message, x=x)
 
 
 def optimize(
@@ -231,13 +261,15 @@ def optimize(
 ) -> Any:
     """Minimise a replicated cost, and leave the best values in the variables. All ranks call it.
 
-    Rank 0 runs the optimiser on the whole vector, so it needs the memory for that.
+    Rank 0 runs the optimiser on the whole vector, so it needs the memory for that. The cost counts
+    once, so any ``replicate`` or ``replicated=True`` over all ranks that it lacks is added.
 
     Parameters
     ----------
     cost : scalar tensor
     variables : one or a list
-        Results of :func:`shared`, layers' parameters, or ordinary shared variables (replicated).
+        Results of :func:`shared`, layers' parameters, or ordinary shared variables. Those are
+        replicated, unless ``training.split`` or ``training.per_rank`` has marked them.
     driver : callable, optional
         ``driver(problem, **options)`` runs any optimiser on a :class:`Problem`, and returns its
         result or the best vector. By default, ``scipy.optimize.minimize`` with L-BFGS-B.
@@ -247,7 +279,7 @@ def optimize(
     Returns
     -------
     scipy.optimize.OptimizeResult
-        Rank 0 gets all of it. The other ranks get its scalars and strings, but not its arrays.
+        Rank 0 gets all of it. The other ranks get ``x``, and its scalars and strings.
 
     Examples
     --------
@@ -281,4 +313,5 @@ def optimize(
     fields = (result if isinstance(result, dict) else vars(result)).items()
     plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in fields}
     service.broadcast_json({k: v for k, v in plain.items() if isinstance(v, int | float | str)})
+    service.worker.broadcast(np.asarray(result.x, float), dynamic_shape=True, name="optimize")
     return result

@@ -22,7 +22,7 @@ from platoon_ops.parallel._draws import warn_of_repeated_draws
 from platoon_ops.parallel._serial_graph import Blocks, SerialGraph, map_nested
 from platoon_ops.parallel._serial_ops import apply_serial
 from platoon_ops.sharding import _extents
-from platoon_ops.sharding._annotations import layout_of
+from platoon_ops.sharding._annotations import MEANT_TO_DIFFER, layout_of
 from platoon_ops.sharding._layout import (
     Axis,
     Layout,
@@ -531,6 +531,7 @@ def from_block(local: Any, partition: Partition, shape: Any = None) -> Distribut
     """
     local = pt.as_tensor_variable(local)
     as_partition(partition)._check_fit(local.type.shape)
+    MEANT_TO_DIFFER.add(local)
     if not partition.active:
         local = empty_slice(local)
     if shape is not None:

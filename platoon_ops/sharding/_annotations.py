@@ -11,6 +11,7 @@ A variable without one is replicated, which means that all ranks hold the same v
 
 import operator
 import warnings
+import weakref
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +22,10 @@ from platoon_ops.sharding._layout import Layout
 V = TypeVar("V")
 
 REPLICATED, PER_RANK, RESIDUAL, SPLIT = "replicated", "per-rank", "residual", "split"
+
+#: Variables without a record that are meant to differ between the ranks, so that no check warns of
+#: them: inputs that are blocks, and parameters that a rule brings together from time to time.
+MEANT_TO_DIFFER: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Block(NamedTuple):

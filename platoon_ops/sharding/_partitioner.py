@@ -12,6 +12,7 @@ from channel import Mesh
 from platoon_ops.ops.shape_kernels import eval_or_apply
 from platoon_ops.sharding import _extents, _rules  # noqa: F401 (_rules registers them)
 from platoon_ops.sharding._analysis import Analysis
+from platoon_ops.sharding._annotations import MEANT_TO_DIFFER
 from platoon_ops.sharding._cuts import Cut
 from platoon_ops.sharding._emitter import Emitter
 from platoon_ops.sharding._explain import Report, repeated_work
@@ -112,6 +113,7 @@ def partition(
     blocks_in = {
         x: request.shardings[x] for x in request.shardings if x in request.local and x.owner is None
     }
+    MEANT_TO_DIFFER.update(x for x, sharding in blocks_in.items() if sharding.split_axes)
     named = {x: sharding for x, sharding in request.shardings.items() if x not in blocks_in}
     graph_outputs = prepared(serial, named, {}, differentiable=True)
     graph = Analysis(

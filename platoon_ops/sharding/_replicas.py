@@ -17,14 +17,15 @@ class Unordered(list[Any]):
     """Values whose order and repeats do not count: PyTensor may share equal constants or not."""
 
 
-def _fingerprint(value: Any) -> int:
+def fingerprint(value: Any) -> int:
+    """A hash of an array, a sparse matrix or a generator, which is the same in every process."""
     if isinstance(value, Unordered):
-        return digest(sorted(set(map(_fingerprint, value))))
+        return digest(sorted(set(map(fingerprint, value))))
     if isinstance(value, np.random.Generator):
         return digest(value.bit_generator.state)
     if scipy.sparse.issparse(value):
         rows = value.tocsr()
-        return digest(value.shape, *map(_fingerprint, (rows.data, rows.indices, rows.indptr)))
+        return digest(value.shape, *map(fingerprint, (rows.data, rows.indices, rows.indptr)))
     array = np.asarray(value)
     if array.dtype.hasobject:
         return 0
@@ -40,7 +41,7 @@ def assert_same_on_all_ranks(values: Sequence[tuple[str, Any]]) -> None:
     worker = Worker()
     if worker.global_size == 1:
         return
-    own = np.array([_fingerprint(value) for _, value in values], np.int64)
+    own = np.array([fingerprint(value) for _, value in values], np.int64)
     table = worker.all_gather(own, name="the values of a sharded function")
     for (name, _), column in zip(values, table.T, strict=True):
         if (column != column[0]).any():

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Variable
 
 from channel import Group
 from channel.extend import DEVICE_VARIABLE, spans_hosts
+from platoon_ops._checks.gradients import note_average, note_sum_of
 from platoon_ops.ops.nonblocking import start_all_reduce, wait
 from platoon_ops.ops.numba_op import NumbaOp
 from platoon_ops.ops.reductions import all_reduce
@@ -153,6 +154,7 @@ def average_gradients(
     for gradient in gradients:
         if gradient.dtype not in ("float32", "float64"):
             raise TypeError(f"Gradients must be float32 or float64, not {gradient.dtype}.")
+    note_average(gradients, group, is_compressed=compressor is not None)
     if weight is not None:
         weight = pt.as_tensor_variable(weight).astype("float64")
         if weight.ndim:
@@ -224,6 +226,8 @@ class Accumulator:
             (total, total + _scaled(gradient, weight, weight))
             for total, gradient in zip(self._sums, grads, strict=True)
         ]
+        for total, new in updates:
+            note_sum_of(total, new)
         updates.append((self._weight, self._weight + weight))
         return updates
 

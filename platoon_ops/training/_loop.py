@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from channel import Group, Worker
-from channel.extend import integer
+from channel.extend import integer, running_comparisons, source_line
+from platoon_ops._checks.warning import warn
 
 
 class Batches:
@@ -47,6 +48,10 @@ class Batches:
     1
     """
 
+    # These serve a ``Batches`` that an earlier release pickled.
+    _where = "an unknown line"
+    _is_compared = False
+
     def __init__(
         self,
         length: int,
@@ -65,6 +70,7 @@ class Batches:
         self._seed = integer(seed, "seed")
         self._shuffle = shuffle
         self._group = group
+        self._where = source_line()
         self.epoch = 0
         self.offset = 0
 
@@ -82,6 +88,7 @@ class Batches:
         group = self._group or worker.group(range(worker.global_size))
         if group.rank is None:
             raise ValueError(f"rank {worker.global_rank} is not in the group {list(group.ranks)}.")
+        self._compare_settings(group)
         epoch = self.epoch
         order = np.arange(self._length)
         if self._shuffle:
@@ -94,6 +101,36 @@ class Batches:
                 self.epoch = epoch + 1
                 self.offset = 0
             yield np.array_split(batch, group.size)[group.rank]
+
+    def _compare_settings(self, group: Group) -> None:
+        """Warn, in the first epoch, if the ranks do not divide the same batches among them."""
+        comparisons = running_comparisons()
+        if comparisons is None:
+            return
+        if self._is_compared:
+            comparisons.poll()  # A rank may have been late.
+            return
+        self._is_compared = True
+        settings = {
+            "length": self._length,
+            "batch_size": self._size,
+            "shuffle": bool(self._shuffle),
+            "seed": self._seed if self._shuffle else None,
+        }
+
+        def judge(table: dict[int, dict[str, object]]) -> None:
+            for rank, name in itertools.product(table, settings):
+                if table[rank][name] != settings[name]:
+                    warn(
+                        f"Batches at {self._where}: rank {group.ranks[0]} has {name}="
+                        f"{settings[name]} and rank {rank} has {name}={table[rank][name]}, so some "
+                        "rows come twice in an epoch and others never. Pass the same arguments on "
+                        "all ranks: each gets its own share of every batch.",
+                        self._where,
+                    )
+                    return
+
+        comparisons.compare(group.ranks, self._where, settings, judge)
 
     def get_value(self) -> np.ndarray:
         """Return the state that a checkpoint saves: the epoch, offset, length and seed."""

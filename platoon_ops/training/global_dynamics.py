@@ -16,6 +16,7 @@ from channel import Worker
 from channel.extend import PeerEnded, dismissed_ranks, report
 from platoon_ops.ops.markers import replicate
 from platoon_ops.ops.reductions import all_reduce
+from platoon_ops.sharding._annotations import MEANT_TO_DIFFER
 
 __all__ = ["EASGD", "SGD", "AverageSGD", "Downpour", "GlobalDynamics", "Stopped", "SumSGD"]
 
@@ -118,6 +119,7 @@ class GlobalDynamics:
             for variables, values in changes
             for old, new in zip(variables, values, strict=True)
         ]
+        MEANT_TO_DIFFER.update(old for old, _ in updates)
         function = pytensor.function([], [], updates=updates)
         unshared = list(centre)
 

@@ -128,7 +128,8 @@ class Program:
 
     def op_solve(self, x, shape):
         if len(shape) == 3:
-            square = x @ x.mT + pt.eye(x.shape[1])
+            bounded = pt.tanh(x)  # Large entries would make the system ill-conditioned.
+            square = bounded @ bounded.mT + pt.eye(x.shape[1])
             return pt.linalg.solve(square, x), shape
 
     def op_reshape(self, x, shape):
@@ -213,7 +214,7 @@ class Program:
             states = pytensor.scan(
                 lambda row, h: pt.tanh(row + h @ w),
                 sequences=[x],
-                outputs_info=[pt.zeros_like(x[0])],
+                outputs_info=[pt.zeros_like(x[0] + x[0] @ w)],  # It has the step's static shape.
                 return_updates=False,
             )
             return (states, shape) if self.chance(0.5) else (states[-1], shape[1:])
@@ -251,18 +252,19 @@ class Program:
         return np.split(value, edges, axis)[Worker().global_rank]
 
 
-def check(seed, mode=PLAIN):
-    """A program's values and gradients are the serial ones, by ``function`` or by ``partition``."""
-    program = Program(seed)
+def serial_results(program):
+    """The inputs, the variables to differentiate by, and the result, the cost and its gradients."""
     result = program.tensors[-1][0]
     cost = pt.sin(result + 1).sum() + sum((x**2).sum() for x, _ in program.tensors[:2]) / 7
     used = set(pytensor.graph.ancestors([cost]))
     inputs = [x for x in program.values if x in used and x not in program.shared]
     floats = [x for x in program.values if x in used and x.dtype == "float64"]
     outputs = [result, cost, *pytensor.grad(cost, floats, disconnected_inputs="ignore")]
-    values = [program.values[x] for x in inputs]
-    expected = pytensor.function(inputs, outputs, mode=PLAIN)(*values)
+    return inputs, floats, outputs
 
+
+def random_shardings(program, cost):
+    used = set(pytensor.graph.ancestors([cost]))
     mesh = program.mesh()
     leaves = [x for x in program.values if x in used and x.ndim]
     shard = {x: program.spec(x, mesh) for x in leaves if x is leaves[0] or program.chance(0.4)}
@@ -271,6 +273,18 @@ def check(seed, mode=PLAIN):
         for x, _ in program.tensors
         if x in used and x.ndim and program.chance(0.15)
     }
+    return mesh, shard
+
+
+def check(seed, mode=PLAIN):
+    """A program's values and gradients are the serial ones, by ``function`` or by ``partition``."""
+    program = Program(seed)
+    inputs, floats, outputs = serial_results(program)
+    result, cost = outputs[:2]
+    values = [program.values[x] for x in inputs]
+    expected = pytensor.function(inputs, outputs, mode=PLAIN)(*values)
+
+    mesh, shard = random_shardings(program, cost)
     local = []
     for index, x in enumerate(inputs):
         axis = shard.get(x)
@@ -289,7 +303,7 @@ def check(seed, mode=PLAIN):
         expected_shared = {
             x: program.values[x] - 0.1 * expected[2 + floats.index(x)]
             for x in program.shared
-            if x in used
+            if x in floats
         }
         updates = {x: x - 0.1 * outputs[2 + floats.index(x)] for x in expected_shared}
         outputs = [x.copy() if x in local else x for x in outputs]
