@@ -33,7 +33,7 @@ def weights(seed=100):
 
 
 def loss(w):
-    return pt.tanh(own_rows() @ w + 1).sum()
+    return pt.tanh((own_rows() * w).sum(1) + 1).sum()
 
 
 def train(updates, outputs=(), steps=1, mode=PLAIN):
@@ -184,7 +184,7 @@ def test_a_warm_up_from_zero():
 
 def test_one_entry_of_many_parameters():
     params = [pytensor.shared(np.ones(20_000, "float32"), f"w{k}") for k in range(40)]
-    grads = pytensor.grad(pt.add(*((w[:2] ** 2).sum() for w in params)), params)
+    grads = pytensor.grad(sum((w[:2] ** 2).sum() for w in params), params)
     grads[-1] = grads[-1][-1].inc(Worker().global_rank)
     with warned_once("hold w39 alike"):
         train([(w, w - g) for w, g in zip(params, grads, strict=True)])
