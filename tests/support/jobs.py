@@ -65,7 +65,7 @@ class Job:
         return found
 
     def finish(self):
-        """Wait for the end. Fail if the job ran out of time or left a process behind."""
+        """Wait for the end. Fail if the job ran out of time, left a process behind or was warned."""
         try:
             code = self.process.wait()
             timed_out = code == TIMED_OUT or time.monotonic() - self.started > self.timeout
@@ -83,6 +83,8 @@ class Job:
             self.logs.cleanup()
         assert not timed_out, f"The job took over {self.timeout} s.\n{stdout}\n{stderr}"
         assert not left, f"The job left processes behind: {left}\n{stdout}\n{stderr}"
+        # So no example, and no code in the manual, is taken for a slip.
+        assert "ReplicaWarning" not in stderr, stderr
         return subprocess.CompletedProcess(self.process.args, code, stdout, stderr)
 
 
