@@ -36,6 +36,8 @@ class Dataflow:
         self.outputs = outputs
         self.nodes: list[Apply] = []
         self.links: defaultdict[Variable, list[Edge]] = defaultdict(list)
+        #: The inputs and the outputs of each opened step.
+        self.steps: dict[Apply, tuple[list[Variable], list[Variable]]] = {}
         self._in_steps: set[Apply] = set()
         self._add(outputs, in_step=False)
 
@@ -53,7 +55,7 @@ class Dataflow:
                 self._in_steps.add(node)
 
     def _open(self, node: Apply) -> None:
-        inputs, outputs = open_graph(node.op)
+        inputs, outputs = self.steps[node] = open_graph(node.op)
         self._add(outputs, in_step=True)
         places = node.op.get_oinp_iinp_iout_oout_mappings()
         for inner, x in enumerate(inputs):

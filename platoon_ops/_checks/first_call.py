@@ -1,55 +1,51 @@
-"""Choosing what to compare among the ranks around a function's first call, and comparing it."""
+"""Choosing what to compare among the ranks around a function's first call."""
 
-import functools
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
+import pytensor.scalar as ps
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.type import DenseTensorType
 
 from channel.extend import (
-    CONNECTED_PARAMETERS,
     Kind,
     ReduceOp,
     known_place,
     rank_and_size,
-    running_comparisons,
     source_line,
 )
+from platoon_ops._checks.alike import deciding_leaves
+from platoon_ops._checks.comparing import FirstCall
 from platoon_ops._checks.conventions import Ranks, covers, ranks_of
-from platoon_ops._checks.dataflow import walk
+from platoon_ops._checks.dataflow import reached, walk
 from platoon_ops._checks.gradients import (
     PARAMETERS,
     Gradient,
     check_reduction,
     gradients_in,
+    note_sum_of,
     origins,
     rearranges,
     records_of,
     rescales,
 )
-from platoon_ops._checks.probes import Call, CostProbe, GradientProbe, Probe, Readings, UpdateProbe
-from platoon_ops._checks.summaries import Summary
-from platoon_ops._checks.warning import warn
+from platoon_ops._checks.probes import (
+    CostProbe,
+    GradientProbe,
+    Probe,
+    UpdateProbe,
+    is_array,
+    is_comparable,
+)
+from platoon_ops._compat.pytensor import is_lazy
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.consume import Consume
 from platoon_ops.ops.messages import Recv, Send
-from platoon_ops.ops.perform_op import is_float
-from platoon_ops.sharding._annotations import MEANT_TO_DIFFER, spread_of
-
-_MOST_IDLE_CALLS = 4  #: A warm-up that starts from a rate of 0 moves nothing in its first call.
-_LATEST_SECONDS = 60  #: For so long, a rank that lacks another's readings looks after each call.
-
-
-def _is_comparable(x: Variable) -> bool:
-    """Whether a variable is an array that nothing declares to be each rank's own."""
-    is_array = isinstance(x.type, DenseTensorType) and is_float(x)
-    is_own = spread_of(x) is not None or x in MEANT_TO_DIFFER or x in CONNECTED_PARAMETERS
-    return is_array and not is_own
+from platoon_ops.ops.reductions import AllReduce
+from platoon_ops.sharding._annotations import MEANT_TO_DIFFER
 
 
 def _is_exchanged(x: Variable) -> bool:
@@ -60,14 +56,37 @@ def _sources_up_to_gradients(x: Variable) -> list[Variable]:
     return x.owner.inputs if x.owner and not records_of(x) else []
 
 
+def _sources_of_value(x: Variable) -> list[Variable]:
+    sources = _sources_up_to_gradients(x)
+    return sources[:1] if sources and isinstance(x.owner.op, Consume) else sources
+
+
+def _agreeing_groups(record: Gradient) -> set[Ranks]:
+    """The groups in which the ranks should get the same gradient for the same parameter."""
+    return record.shared_in | record.counts_once_in | record.reduced_costs.keys()
+
+
+def _selects(op: Op) -> bool:
+    return rearranges(op) or is_lazy(op) or isinstance(getattr(op, "scalar_op", None), ps.Switch)
+
+
 def _note_synchronised(updates: dict[Variable, Variable]) -> None:
     """Find the variables that travel themselves, as in a rule that averages parameters."""
     for y in filter(_is_exchanged, walk(updates.values(), _sources_up_to_gradients)):
-        if y.owner.op.kind == Kind.ALL_REDUCE:
-            sent = origins(y.owner.inputs[y.index], lambda op: isinstance(op, Elemwise))
-            # A gradient may travel with its parameter's decay added.
-            if not any(map(records_of, sent)):
-                MEANT_TO_DIFFER.update(x for x in sent if x in updates)
+        if y.owner.op.kind != Kind.ALL_REDUCE:
+            continue
+        sent = origins(
+            y.owner.inputs[y.index], lambda op: rearranges(op) or isinstance(op, Elemwise)
+        )
+        has_gradient = any(map(records_of, sent))
+        for x in sent:
+            # Beside a gradient, it may be only its weight decay, unless the result replaces it.
+            if x in updates and (not has_gradient or y in origins(updates[x], _selects)):
+                MEANT_TO_DIFFER.add(x)
+
+
+def _rescales_or_sums(op: Op) -> bool:
+    return rescales(op) or isinstance(op, AllReduce)
 
 
 class _Graph:
@@ -82,7 +101,8 @@ class _Graph:
         self.reduced_in: defaultdict[Variable, set[Ranks]] = defaultdict(set)
         self.signatures: set[int] = set()  #: Of the exchanges.
         self.has_stages = False  #: Whether it is a stage of a pipeline, with weights of its own.
-        for x in ancestors([*outputs, *updates.values()]):
+        self._variables = list(ancestors([*outputs, *updates.values()]))
+        for x in self._variables:
             for record in records_of(x):
                 self.gradients[record.parameter].append(record)
                 self.reduced_in[record.parameter] |= record.averaged_in
@@ -97,23 +117,27 @@ class _Graph:
         if op.kind != Kind.ALL_REDUCE or exchange.derivative_order or not is_linear:
             return
         group = ranks_of(op)
-        records = gradients_in(result.owner.inputs[result.index], rescales)
-        unchecked = [record for record in records if group not in record.averaged_in]
+        sent = result.owner.inputs[result.index]
+        unchecked = [each for each in gradients_in(sent, rescales) if group not in each.checked_in]
         how = exchange.reduce_op.name.lower()
         check_reduction(unchecked, group, how, str(exchange), exchange.where)
-        for record in records:
+        for record in gradients_in(sent, _rescales_or_sums):
             self.reduced_in[record.parameter].add(group)
 
     def probes(self) -> Iterator[tuple[Ranks, Probe]]:
         for x in self.updates:
-            if x in PARAMETERS and isinstance(x, SharedVariable) and _is_comparable(x):
+            if x in PARAMETERS and isinstance(x, SharedVariable) and is_comparable(x):
                 yield from self._update_probes(x)
-        for index, output in enumerate(self.outputs):
-            yield from self._gradient_probes(index, output)
         records = [record for each in self.gradients.values() for record in each]
+        for group in sorted({group for record in records for group in _agreeing_groups(record)}):
+            yield from ((group, probe) for probe in self._gradient_probes(group))
         for cost in dict.fromkeys(cost for record in records for cost in record.suspect_costs):
-            if all(isinstance(x, Constant) or x in self.inputs for x in cost.leaves):
+            if self._has_values(cost.leaves):
                 yield cost.group, CostProbe(cost)
+
+    def _has_values(self, leaves: Iterable[Variable]) -> bool:
+        """It lacks those of the variables that ``givens`` has replaced."""
+        return all(isinstance(x, Constant) or x in self.inputs for x in leaves)
 
     def _update_probes(self, x: Variable) -> Iterator[tuple[Ranks, Probe]]:
         def sources(y: Variable) -> list[Variable]:
@@ -125,97 +149,54 @@ class _Graph:
         new_values = {new: old for old, new in self.updates.items()}
         state = dict.fromkeys([x, *(new_values.get(y, y) for y in read)])
         state_list = [
-            y for y in state if y in self.updates and _is_comparable(y) and y.ndim == x.ndim
+            y for y in state if y in self.updates and is_comparable(y) and y.ndim == x.ndim
         ]
         shared_in = {group for record in self.gradients[x] for group in record.shared_in}
         groups = shared_in | self.reduced_in[x]
-        if not self.reduced_in[x] and not self.has_stages:
+        if not self.has_stages:
             groups.add(tuple(range(rank_and_size()[1])))
         for group in sorted(groups):
-            is_averaged = group in self.reduced_in[x]
-            yield group, UpdateProbe(x, state_list, is_averaged, group in shared_in, self.where)
+            flags = group in self.reduced_in[x], group in shared_in, bool(self.gradients[x])
+            yield group, UpdateProbe(x, state_list, *flags, self.where)
 
-    def _gradient_probes(self, index: int, output: Variable) -> Iterator[tuple[Ranks, Probe]]:
-        records = gradients_in(output, rearranges)
-        parameters = [record.parameter for record in records]
-        if not records or not all(x in self.inputs and _is_comparable(x) for x in parameters):
-            return
-        groups = set.intersection(*(each.shared_in | each.counts_once_in for each in records))
-        for group in sorted(groups):
+    def _gradient_probes(self, group: Ranks) -> Iterator[Probe]:
+        """Probe the outputs that depend on gradients, if all of those should agree in a group."""
+
+        def should_agree(record: Gradient) -> bool:
+            x = record.parameter
             # Whoever reduces the terms in the graph may well want to see them too.
-            if not any(covers(each, group) for x in parameters for each in self.reduced_in[x]):
+            is_reduced = any(covers(each, group) for each in self.reduced_in[x])
+            return group in _agreeing_groups(record) and is_comparable(x) and not is_reduced
+
+        gradients = {x for x in self._variables if x.owner and records_of(x)}
+        steps = ((source, x) for x in self._variables if x.owner for source in x.owner.inputs)
+        dependent = reached(gradients, steps)
+        for index, output in enumerate(self.outputs):
+            if output not in dependent or not is_array(output):
+                continue
+            records = [each for x in walk([output], _sources_of_value) for each in records_of(x)]
+            if not records or not all(map(should_agree, records)):
+                continue
+            starts = [output, *(record.parameter for record in records)]
+            starts += [x for record in records for x in record.reduced_costs.get(group, ())]
+            leaves = deciding_leaves(starts, group, ignored=gradients)
+            if leaves is not None and self._has_values(leaves):
                 is_shared = all(group in record.shared_in for record in records)
-                yield group, GradientProbe(index, records, is_shared)
+                yield GradientProbe(index, records, leaves, is_shared)
 
 
 def plan_first_call(
     inputs: list[Variable], outputs: list[Variable], updates: dict[Variable, Variable]
-) -> "FirstCall | None":
+) -> FirstCall | None:
     """Check a function that is about to be compiled, and return what will check its first call."""
     if known_place() in (None, (0, 1)):
         return None
     _note_synchronised(updates)
-    if not any(x in PARAMETERS for x in inputs):
-        return None
+    for x, new in updates.items():
+        if x not in PARAMETERS:
+            note_sum_of(x, new)
     graph = _Graph(inputs, outputs, updates)
     probes = [(group, probe) for group, probe in graph.probes() if len(group) > 1]
-    # One line may compile several functions, and some of them on one rank only.
-    identity = graph.where, sorted(graph.signatures), len(inputs), len(outputs)
-    return FirstCall(probes, identity) if probes else None
-
-
-class FirstCall:
-    def __init__(self, probes: list[tuple[Ranks, Probe]], identity: object) -> None:
-        self._probes, self._identity = probes, identity
-        self._before: dict[Variable, Summary] = {}
-        self._calls = 0
-        self._compared_at: float | None = None
-
-    def _updated(self) -> list[Variable]:
-        probes = [probe for _, probe in self._probes if isinstance(probe, UpdateProbe)]
-        return list(dict.fromkeys(x for probe in probes for x in probe.state))
-
-    def before_call(self, values: dict[Variable, Any]) -> None:
-        # A mark or a rule may have come after the function was compiled.
-        self._probes = [
-            (group, probe)
-            for group, probe in self._probes
-            if not isinstance(probe, UpdateProbe) or _is_comparable(probe.parameter)
-        ]
-        self._before = {x: Summary.of(values[x]) for x in self._updated()}
-
-    def after_call(self, values: dict[Variable, Any], results: list[Any]) -> bool:
-        comparisons = running_comparisons()
-        if comparisons is None:
-            return False
-        if self._compared_at is not None:
-            return comparisons.poll() and time.monotonic() < self._compared_at + _LATEST_SECONDS
-        after = {x: Summary.of(values[x]) for x in self._before}
-        self._calls += 1
-        is_idle = bool(after) and after == self._before and self._calls < _MOST_IDLE_CALLS
-        by_group: defaultdict[Ranks, list[Probe]] = defaultdict(list)
-        for group, probe in self._probes:
-            by_group[group].append(probe)
-        call = Call(values, results, self._before, after)
-        for group, probes in sorted(by_group.items()):
-            subject = self._identity, self._calls, [type(probe).__name__ for probe in probes]
-            readings = [probe.read(call) for probe in probes]
-            comparisons.compare(group, subject, readings, functools.partial(self._judge, probes))
-        if is_idle:
-            return True
-        self._probes, self._compared_at = [], time.monotonic()
-        return comparisons.poll()
-
-    def _judge(self, probes: Sequence[Probe], table: dict[int, list[Any]]) -> None:
-        columns: list[Readings] = [
-            {rank: row[index] for rank, row in table.items()} for index in range(len(probes))
-        ]
-        if len(table) == 1:
-            return
-        pairs = list(zip(probes, columns, strict=True))
-        is_split_by_hand = any(probe.starts_apart(readings) for probe, readings in pairs)
-        for probe, readings in pairs:
-            finding = probe.judge(readings)
-            if finding and not (finding.is_weak and is_split_by_hand):
-                warn(finding.text, finding.where)
-                return
+    # Ranks that exchange data call their functions in step, whichever lines have compiled them.
+    identity = sorted(graph.signatures) or graph.where
+    return FirstCall(probes, identity, set(updates)) if probes else None

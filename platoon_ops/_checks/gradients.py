@@ -11,11 +11,12 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.reshape import JoinDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
 from channel import Group
 from channel.extend import Kind, known_place, rank_and_size, source_line
-from platoon_ops._checks.alike import leaves_after_reduction
+from platoon_ops._checks.alike import deciding_leaves, is_reduced
 from platoon_ops._checks.conventions import (
     ALIKE_RESULTS,
     Ranks,
@@ -30,12 +31,16 @@ from platoon_ops._checks.conventions import (
 from platoon_ops._checks.dataflow import Dataflow, walk
 from platoon_ops._checks.warning import warn
 from platoon_ops._compat.observers import GradCall
+from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.consume import Consume
 from platoon_ops.schedule.graphs import communicates
 from platoon_ops.sharding._lines import name_of
 
 #: The inputs and shared variables that something has been differentiated by.
 PARAMETERS: "weakref.WeakSet[Variable]" = weakref.WeakSet()
+
+
+BLOCK_ADVICE = "If it is a block, pass as group= only the ranks that hold the same block"
 
 
 class SuspectCost(NamedTuple):
@@ -56,7 +61,10 @@ class Gradient:
     shared_in: set[Ranks] = field(default_factory=set)  #: It is summed over these already.
     own_in: set[Ranks] = field(default_factory=set)
     counts_once_in: set[Ranks] = field(default_factory=set)  #: The cost is one value in these.
-    averaged_in: set[Ranks] = field(default_factory=set)  #: By ``average_gradients``.
+    #: The cost has no marks along these, but is the same on all ranks if the given leaves are.
+    reduced_costs: dict[Ranks, list[Variable]] = field(default_factory=dict)
+    checked_in: set[Ranks] = field(default_factory=set)  #: It went into ``average_gradients``.
+    averaged_in: set[Ranks] = field(default_factory=set)  #: It came out of that.
     suspect_costs: list[SuspectCost] = field(default_factory=list)
 
 
@@ -81,7 +89,7 @@ def rearranges(op: Op) -> bool:
     if isinstance(op, Elemwise):
         return isinstance(op.scalar_op, ps.Cast | ps.Identity | ps.Neg)
     return isinstance(
-        op, Consume | DimShuffle | Join | MakeVector | Reshape | SpecifyShape | ViewOp
+        op, Consume | DimShuffle | Join | JoinDims | MakeVector | Reshape | SpecifyShape | ViewOp
     )
 
 
@@ -99,6 +107,8 @@ def origins(x: Variable, through: Callable[[Op], bool]) -> list[Variable]:
     def sources(y: Variable) -> list[Variable]:
         if records_of(y) or y.owner is None or not through(y.owner.op):
             return []
+        if isinstance(y.owner.op, ExchangeOp):
+            return [y.owner.inputs[y.index]]
         return y.owner.inputs[:1] if isinstance(y.owner.op, Consume) else y.owner.inputs
 
     return list(walk([x], sources))
@@ -129,8 +139,8 @@ def _find_roles(call: GradCall, records: list[Gradient], where: str) -> None:
     marked = groups_of(filter(is_mark, (edge.op for edge in edges)))
     is_cost = len(call.roots) == 1 and getattr(call.roots[0].type, "ndim", None) == 0
     cost = call.roots[0] if is_cost else None
-    axes = smallest(groups_of(flow.exchanges))
-    axes = [axis for axis in axes if any(covers(group, axis) for group in marked)]
+    all_axes = smallest(groups_of(flow.exchanges))
+    axes = [axis for axis in all_axes if any(covers(group, axis) for group in marked)]
     roles_along = {axis: Roles(edges, axis, cost) for axis in axes}
     for axis, roles in roles_along.items():
         if conflict := roles.conflict():
@@ -140,13 +150,19 @@ def _find_roles(call: GradCall, records: list[Gradient], where: str) -> None:
                 warn(_describe_conflict(*conflict, where), where)
             return
 
+    reduced_costs = {}
+    for axis in all_axes:
+        if cost is not None and is_reduced(flow, axis):
+            leaves = deciding_leaves([cost], axis, flow.links)
+            if leaves is not None:
+                reduced_costs[axis] = leaves
     counts_once_in, suspect_costs = set(), []
     for axis, roles in roles_along.items():
         own = next(filter(None, (roles.reason(term, Role.OWN) for term in roles.terms)), None)
         if own is None and any(roles.reason(term, Role.SHARED) for term in roles.terms):
             counts_once_in.add(axis)
-        if own is not None and (leaves := leaves_after_reduction(flow, cost, axis)) is not None:
-            suspect_costs.append(SuspectCost(axis, tuple(leaves), own, where))
+        if own is not None and axis in reduced_costs:
+            suspect_costs.append(SuspectCost(axis, tuple(reduced_costs[axis]), own, where))
     # A mesh may have an axis along which nothing is exchanged alone.
     counts_once_in |= {
         group
@@ -155,6 +171,7 @@ def _find_roles(call: GradCall, records: list[Gradient], where: str) -> None:
     }
     for record in records:
         record.counts_once_in, record.suspect_costs = counts_once_in, suspect_costs
+        record.reduced_costs = {a: each for a, each in reduced_costs.items() if a not in axes}
         for axis, roles in roles_along.items():
             if roles.reason(record.parameter, Role.SHARED):
                 record.shared_in.add(axis)
@@ -196,7 +213,8 @@ def check_reduction(
             trouble = (
                 "is this rank's term of the gradient of a cost that counts once (replicated=True), "
                 "so the mean is too small by the number of ranks. Wrap the parameter in "
-                "replicate(...) and do not average, or average the gradient of each rank's own cost"
+                "replicate(...) and do not average, or average the gradient of each rank's own "
+                f"cost. {BLOCK_ADVICE}"
             )
         elif is_shared and (how != "mean" or not once):
             effect = {
@@ -219,20 +237,30 @@ def check_reduction(
         return
 
 
-def note_average(gradients: Sequence[Variable], group: Group | None, is_compressed: bool) -> None:
-    """Check the arguments of ``average_gradients``, and record that their parameters are shared."""
-    records = [record for g in gradients for record in gradients_in(g, rescales)]
-    if not records:
+def note_average(
+    gradients: Sequence[Variable],
+    means: Sequence[Variable],
+    group: Group | None,
+    is_compressed: bool,
+) -> None:
+    """Check the arguments of ``average_gradients``, and record what its results are."""
+    records = [gradients_in(gradient, rescales) for gradient in gradients]
+    if not any(records):
         return
     where = source_line()
-    ranks = tuple(sorted(group.ranks if isinstance(group, Group) else range(rank_and_size()[1])))
+    ranks = tuple(sorted(group.ranks if group is not None else range(rank_and_size()[1])))
     how = "compressed" if is_compressed else "mean"
-    check_reduction(records, ranks, how, f"average_gradients at {where}", where)
-    for record in records:
-        record.averaged_in.add(ranks)
+    everything = [record for each in records for record in each]
+    check_reduction(everything, ranks, how, f"average_gradients at {where}", where)
+    for mean, of_mean in zip(means, records, strict=True):
+        for record in of_mean:
+            record.checked_in.add(ranks)
+            averaged_in = {*record.averaged_in, ranks}
+            add_records(mean, [Gradient(record.parameter, record.where, averaged_in=averaged_in)])
 
 
 def note_sum_of(total: Variable, new_value: Variable) -> None:
     """Let a shared variable stand for the gradients that its update adds to it."""
     added = gradients_in(new_value, rescales)
-    add_records(total, [record for record in added if record not in records_of(total)])
+    if added := [record for record in added if record not in records_of(total)]:
+        add_records(total, added)

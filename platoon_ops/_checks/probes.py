@@ -3,39 +3,67 @@
 Each rank reads a few numbers, and the group's first rank then judges all of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.type import DenseTensorType
 
-from platoon_ops._checks.gradients import Gradient, SuspectCost, takes_replicated
+from channel.extend import CONNECTED_PARAMETERS
+from platoon_ops._checks.gradients import BLOCK_ADVICE, Gradient, SuspectCost, takes_replicated
 from platoon_ops._checks.summaries import Summary
+from platoon_ops.ops.perform_op import is_float
+from platoon_ops.sharding._annotations import MEANT_TO_DIFFER, spread_of
 from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._replicas import Unordered, fingerprint
 
 Readings = Mapping[int, Any]  #: By world rank, the first rank's first.
 
 
+def is_array(x: Variable) -> bool:
+    return isinstance(x.type, DenseTensorType) and is_float(x)
+
+
+def is_comparable(x: Variable) -> bool:
+    """Whether a variable is an array that nothing declares to be each rank's own."""
+    is_own = spread_of(x) is not None or x in MEANT_TO_DIFFER or x in CONNECTED_PARAMETERS
+    return is_array(x) and not is_own
+
+
 class Call(NamedTuple):
     values: dict[Variable, Any]  #: The shared variables are among them, as they are afterwards.
     results: list[Any]
-    before: dict[Variable, Summary]  #: Of the shared variables that are updated.
+    updated: Container[Variable]
+    before: dict[Variable, Summary]  #: Of the updated arrays that a probe reads.
     after: dict[Variable, Summary]
 
-    def start_of(self, x: Variable) -> Summary:
-        return self.before[x] if x in self.before else Summary.of(self.values[x])
+    def fingerprint(self, leaves: Iterable[Variable]) -> int:
+        """A hash of the values that some inputs and constants had at the start of the call."""
+        values = []
+        for x in leaves:
+            if x in self.before:
+                values.append(self.before[x].projection)
+            elif isinstance(x, Constant):
+                values.append(x.data)
+            elif x not in self.updated:
+                values.append(self.values[x])
+        return fingerprint(Unordered(values))
 
 
 class Finding(NamedTuple):
     text: str
     where: str
-    #: Whether the evidence is only that a parameter started as zeros, or the like, on all ranks.
-    #: So does a block of a bias in a model that is split by hand.
+    #: Whether the parameter is all zeros, as is a block of a bias in a model that is split by hand.
     is_weak: bool = False
 
 
 class Probe(Protocol):
+    @property
+    def leaves(self) -> list[Variable]:
+        """The inputs and constants that it reads."""
+
     def read(self, call: Call) -> Any: ...
 
     def judge(self, readings: Readings) -> Finding | None: ...
@@ -54,6 +82,18 @@ def _odd_rank(summaries: dict[int, Summary], scale: float = 0.0) -> int | None:
     return next((rank for rank, each in summaries.items() if first.differs(each, scale)), None)
 
 
+def _alike_ranks(summaries: dict[int, Summary]) -> list[list[int]]:
+    """Sort the ranks into classes that have the same array."""
+    classes: list[list[int]] = []
+    for rank, summary in summaries.items():
+        own = next((each for each in classes if not summaries[each[0]].differs(summary)), None)
+        if own is None:
+            classes.append([rank])
+        else:
+            own.append(rank)
+    return classes
+
+
 @dataclass
 class UpdateProbe:
     """Is a parameter the same on all ranks, before and after its update?"""
@@ -61,101 +101,126 @@ class UpdateProbe:
     parameter: Variable
     #: The parameter and its optimiser's state. Adam's first step has the same size whatever the
     #: gradient, so a difference may show only in its moments.
-    state: list[Variable]
+    leaves: list[Variable]
     is_averaged: bool  #: Whether its gradient is reduced over the group.
     is_shared: bool  #: Whether the marks say that it is one value.
+    has_gradient: bool  #: Whether the function computes that, and is not given it.
     where: str
 
     def read(self, call: Call) -> list[Summary]:
-        return [summaries[x] for x in self.state for summaries in (call.before, call.after)]
+        return [summaries[x] for x in self.leaves for summaries in (call.before, call.after)]
 
     def starts_apart(self, readings: Readings) -> bool:
         return _odd_rank(_column(readings, 0)) is not None
 
     def judge(self, readings: Readings) -> Finding | None:
-        first, name = next(iter(readings)), name_of(self.parameter)
-        if self.starts_apart(readings):
+        classes = _alike_ranks(_column(readings, 0))
+        if len(classes) > 1 and (self.is_averaged or self._takes_one_step(readings)):
             rank = _odd_rank(_column(readings, 1))
-            if rank is None or not self.is_averaged:
-                return None
-            return Finding(
-                f"Ranks {first} and {rank} start from different values of {name}, and the function "
-                f"at {self.where} gives both the same gradient, so they will never agree. Draw the "
-                "initial values from one seed, or call training.broadcast_parameters first.",
-                self.where,
-            )
-        for index, x in enumerate(self.state):
+            return None if rank is None else self._different_starts(classes[0][0], rank)
+        findings = (self._drift({rank: readings[rank] for rank in each}) for each in classes)
+        return next(filter(None, findings), None)
+
+    def _takes_one_step(self, readings: Readings) -> bool:
+        """Whether all ranks move alike by a given gradient, as after an eager mean."""
+        before, after = _column(readings, 0), _column(readings, 1)
+        if self.has_gradient or not all(after[rank].differs(before[rank]) for rank in readings):
+            return False
+        steps = {
+            rank: each._replace(projection=each.projection - before[rank].projection)
+            for rank, each in after.items()
+        }
+        return _odd_rank(steps) is None
+
+    def _different_starts(self, first: int, rank: int) -> Finding:
+        return Finding(
+            f"Ranks {first} and {rank} start from different values of {name_of(self.parameter)}, "
+            f"and the function at {self.where} gives both the same gradient, so they will never "
+            "agree. Draw the initial values from one seed, or call training.broadcast_parameters "
+            f"first. {BLOCK_ADVICE}.",
+            self.where,
+        )
+
+    def _drift(self, readings: Readings) -> Finding | None:
+        """Look at ranks that have started with the same parameter."""
+        first = next(iter(readings))
+        for index, x in enumerate(self.leaves):
             before, after = _column(readings, 2 * index), _column(readings, 2 * index + 1)
-            step = abs(after[first].projection - before[first].projection)
-            rank = _odd_rank(after, step)
+            rank = _odd_rank(after, abs(after[first].projection - before[first].projection))
             if rank is None or _odd_rank(before) is not None:
                 continue
-            is_known = self.is_shared or self.is_averaged
-            if is_known:
-                cure = (
-                    "Its gradient is the same on both, so something else in the update is not, "
-                    "such as the learning rate, noise, or a norm over this rank's blocks, which "
-                    "training.clip_by_global_norm replaces."
-                )
-            else:
-                cure = (
-                    "Average its gradient with training.average_gradients, or wrap it in "
-                    "replicate(...) where it enters a rank's own work."
-                )
+            is_zero = not _column(readings, 0)[first].norm
             return Finding(
-                f"Ranks {first} and {rank} hold {name} alike, but the function at {self.where} "
-                f"updates {'it' if x is self.parameter else name_of(x)} differently on each, so "
-                f"they drift apart. {cure} If that is meant, mark it with training.per_rank, or as "
-                "a block with training.split.",
+                f"Ranks {first} and {rank} hold {name_of(self.parameter)} alike, but the function "
+                f"at {self.where} updates {'it' if x is self.parameter else name_of(x)} "
+                f"differently on each, so they drift apart. {self._cure()} If that is meant, mark "
+                "it with training.per_rank, or as a block with training.split.",
                 self.where,
-                is_weak=not is_known and _column(readings, 0)[first].is_uniform,
+                is_weak=is_zero and not self.is_shared and not self.is_averaged,
             )
         return None
+
+    def _cure(self) -> str:
+        others = (
+            "a learning rate, noise, or a norm over this rank's blocks, which "
+            "training.clip_by_global_norm replaces"
+        )
+        if self.is_averaged:
+            return f"Its gradient is averaged, so look for {others}."
+        if self.is_shared:
+            return f"Look for a use of it in a rank's own work that lacks replicate(...), {others}."
+        return (
+            "Update it with the result of training.average_gradients over these ranks, or wrap "
+            "what they share in replicate(...) where it enters a rank's own work."
+        )
 
 
 @dataclass
 class GradientProbe:
-    """Is an output the same on all ranks, if it holds the gradients of parameters that are?"""
+    """Is an output the same on all ranks, if its gradients' parameters and its other inputs are?"""
 
     index: int
     gradients: list[Gradient]
+    leaves: list[Variable]
     is_shared: bool
 
-    def read(self, call: Call) -> list[Summary]:
-        starts = [call.start_of(gradient.parameter) for gradient in self.gradients]
-        return [Summary.of(call.results[self.index]), *starts]
+    def read(self, call: Call) -> tuple[Summary, int, bool]:
+        x = self.gradients[0].parameter
+        is_zero = not call.before[x].norm if x in call.before else not np.any(call.values.get(x, 1))
+        return Summary.of(call.results[self.index]), call.fingerprint(self.leaves), is_zero
 
     def starts_apart(self, readings: Readings) -> bool:
-        columns = (_column(readings, 1 + k) for k in range(len(self.gradients)))
-        return any(_odd_rank(column) is not None for column in columns)
+        return len({inputs for _, inputs, _ in readings.values()}) > 1
 
     def judge(self, readings: Readings) -> Finding | None:
         first, results = next(iter(readings)), _column(readings, 0)
         rank = _odd_rank(results, results[first].norm)
         if rank is None or self.starts_apart(readings):
             return None
-        names = ", ".join(name_of(gradient.parameter) for gradient in self.gradients)
+        names = ", ".join(dict.fromkeys(name_of(each.parameter) for each in self.gradients))
         where = self.gradients[0].where
         return Finding(
             f"Ranks {first} and {rank} have the same {names}, but the gradient from {where} "
             "differs between them: each has only its own term. Wrap a value that the ranks share "
-            "in replicate(...) wherever it enters a rank's own work. If each rank has a block of "
-            "its own, say so with parallel.from_block or training.split.",
+            "in replicate(...) wherever it enters a rank's own work, and sum the cost with "
+            "replicated=True. If each rank has a value of its own, mark it with training.per_rank.",
             where,
-            is_weak=not self.is_shared and _column(readings, 1)[first].is_uniform,
+            is_weak=not self.is_shared and readings[first][2],
         )
 
 
 @dataclass
 class CostProbe:
-    """Do all ranks have the same cost, which their gradients then count once for each of them?"""
+    """Do all ranks have the same cost, though the marks make a part of it each rank's own?"""
 
     cost: SuspectCost
 
+    @property
+    def leaves(self) -> list[Variable]:
+        return list(self.cost.leaves)
+
     def read(self, call: Call) -> int:
-        leaves = self.cost.leaves
-        values = [x.data if isinstance(x, Constant) else call.values[x] for x in leaves]
-        return fingerprint(Unordered(values))
+        return call.fingerprint(self.leaves)
 
     def starts_apart(self, readings: Readings) -> bool:
         return False
@@ -164,13 +229,21 @@ class CostProbe:
         if len(set(readings.values())) > 1:
             return None
         reason, size = self.cost.reason, len(self.cost.group)
+        counts = f"{reason} is each rank's own, so what depends on it counts {size} times."
         if takes_replicated(reason):
-            cure = f"Pass replicated=True to {reason.op.exchange}."
+            trouble = (
+                f"{counts} Pass replicated=True to {reason.op.exchange}, in place of any division "
+                f"by {size} that makes up for that."
+            )
+        elif reason.is_result:
+            trouble = f"{counts} Use replicate(...) only where a value enters a rank's own work."
         else:
-            cure = "Use replicate(...) only where a shared value enters a rank's own work."
+            trouble = (
+                f"a value that they use alike also goes into {reason}, so each rank's gradient "
+                "lacks the others' terms. Wrap it in replicate(...) where it enters that work."
+            )
         return Finding(
             f"The gradient at {self.cost.where} mixes the two conventions: all {size} ranks have "
-            f"the same cost, but {reason} is each rank's own, so what depends on it counts {size} "
-            f"times. {cure}",
+            f"the same cost, but {trouble}",
             self.cost.where,
         )

@@ -29,21 +29,20 @@ class Summary(NamedTuple):
     projection: float
     norm: float
     epsilon: float
-    is_uniform: bool  #: Whether it has several entries, all equal, as zeros that start a model do.
 
     @classmethod
     def of(cls, value: Any) -> "Summary":
         array, weights = np.asarray(value), _weights()
         projection = squares = 0.0
-        is_uniform = array.size > 1
         with np.errstate(all="ignore"):
             for number, start in enumerate(range(0, array.size, _PIECE)):
                 piece = array.flat[start : start + _PIECE].astype(np.float64)
+                piece[~np.isfinite(piece)] = 0  # A mask of -inf must not hide the other entries.
                 projection += weights[number % _PIECE] * (piece * weights[: len(piece)]).sum()
                 squares += (piece * piece).sum()
-                is_uniform = is_uniform and bool((piece == array.flat[0]).all())
+
         epsilon = float(np.finfo(array.dtype).eps) if array.dtype.kind == "f" else 0.0
-        return cls(digest(array.shape), float(projection), math.sqrt(squares), epsilon, is_uniform)
+        return cls(digest(array.shape), float(projection), math.sqrt(squares), epsilon)
 
     def differs(self, other: "Summary", scale: float = 0.0) -> bool:
         """``scale`` is the size of a part that a long computation gave, with more rounding."""

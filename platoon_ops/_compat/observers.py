@@ -86,29 +86,37 @@ Planner = Callable[[list[Variable], list[Variable], dict[Variable, Variable]], C
 _observers: "weakref.WeakKeyDictionary[FunctionMaker, CallObserver]" = weakref.WeakKeyDictionary()
 
 
+def _input_values(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[Variable, Any]:
+    specs = function.maker.inputs
+    values = {
+        spec.variable: kwargs.get(spec.name, container.storage[0])
+        for spec, container in zip(specs, function.input_storage, strict=True)
+    }
+    return values | {spec.variable: arg for spec, arg in zip(specs, args, strict=False)}
+
+
 class _ObservedFunction(Function):
     """A function is of this class while it is observed. Its later calls run none of this code."""
 
     __slots__ = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        observer = _observers[self.maker]
-        observer.before_call(self._values(args, kwargs))
-        returned = super().__call__(*args, **kwargs)
-        values = self._values(args, kwargs)
+        observer = _observers.get(self.maker)
+        if observer is None:  # The caller has kept this bound method.
+            return Function.__call__(self, *args, **kwargs)
+        observer.before_call(_input_values(self, args, kwargs))
+        returned = Function.__call__(self, *args, **kwargs)
         results = [returned] if self.unpack_single else returned or []
-        self.__class__ = Function  # Before the observer can raise, as a warning may.
-        if observer.after_call(values, results):
-            self.__class__ = _ObservedFunction
+        goes_on = False
+        try:
+            goes_on = observer.after_call(_input_values(self, args, kwargs), results)
+        finally:  # A warning may be raised as an error.
+            if not goes_on:
+                self.__class__ = Function
+                del _observers[self.maker]
         return returned
-
-    def _values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Variable, Any]:
-        specs = self.maker.inputs
-        values = {
-            spec.variable: kwargs.get(spec.name, container.storage[0])
-            for spec, container in zip(specs, self.input_storage, strict=True)
-        }
-        return values | {spec.variable: arg for spec, arg in zip(specs, args, strict=False)}
 
     def __reduce__(self) -> Any:
         return copyreg.dispatch_table[Function](self)

@@ -42,7 +42,10 @@ class _Service:
     def __init__(self, cost: Variable, variables: list[SharedVariable], mode: Any) -> None:
         self.worker = Worker()
         self.cost = with_marks(cost, variables, [x for x in variables if spread_of(x)])
-        self.is_cost_compared = False
+        self.where = source_line()
+        self.has_warned = False
+        self.largest_slope = 0.0
+        self.rounding = np.finfo(np.result_type(cost.dtype, np.float32)).eps ** 0.6
         self.variables = variables
         self.mode = mode
         values = [variable.get_value(borrow=True) for variable in variables]
@@ -76,25 +79,47 @@ class _Service:
         start = sum(sizes[: self.worker.global_rank])
         return Block((sum(sizes),), (slice(start, start + math.prod(shape)),))
 
-    def _compare_cost(self, cost: float) -> None:
-        self.is_cost_compared = True
-        costs = self.worker.all_gather(cost, name="optimize")
-        rounding = np.finfo(np.result_type(self.cost.dtype, np.float32)).eps ** 0.6
-        is_close = np.isclose(costs, costs[0], rtol=rounding, atol=0, equal_nan=True)
-        if self.worker.global_rank == 0 and not is_close.all():
-            rank, where = np.argmin(is_close), source_line()
-            warn(
-                f"optimize at {where}: the cost is {costs[0]:.6g} on rank 0 and {costs[rank]:.6g} "
-                f"on rank {rank}, and only rank 0's is minimised. Sum them with all_reduce.",
-                where,
-            )
+    def _gather_entries(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        own = np.concatenate([np.ravel(x) for x in arrays], dtype=float)
+        return self.worker.gather(own, axis=0, sizes=self.sizes, name="optimize")
+
+    def _flat(self, entries: np.ndarray) -> np.ndarray:
+        vector = np.empty(self.length)
+        vector[self.indices] = entries
+        return vector
 
     def gather(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Return the flat vector, given this rank's block for each variable."""
-        own = np.concatenate([np.ravel(x) for x in arrays], dtype=float)
-        vector = np.empty(self.length)
-        vector[self.indices] = self.worker.gather(own, axis=0, sizes=self.sizes, name="optimize")
+        return self._flat(self._gather_entries(arrays))
+
+    def _check_costs(self, cost: float) -> None:
+        """Every evaluation is checked, since at a start of zeros all ranks' terms may be equal."""
+        costs = self.worker.gather(cost, name="optimize")
+        is_close = np.isclose(costs, cost, rtol=self.rounding, atol=0, equal_nan=True)
+        if not is_close.all():
+            rank = np.argmin(is_close)
+            self._warn(
+                f"the cost is {cost:.6g} on rank 0 and {costs[rank]:.6g} on rank {rank}, and only "
+                "rank 0's is minimised. Sum all terms that differ between ranks with all_reduce."
+            )
+
+    def _gather_gradient(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        entries = self._gather_entries(arrays)
+        vector = self._flat(entries)
+        sizes = np.abs(entries[np.isfinite(entries)])
+        self.largest_slope = max(self.largest_slope, sizes.max(initial=0))
+        tolerance = self.rounding * self.largest_slope
+        if not np.allclose(vector[self.indices], entries, 0, tolerance, equal_nan=True):
+            self._warn(
+                "the ranks get different gradients for a variable that they share. Wrap it in "
+                "replicate(...) where it enters a rank's own work."
+            )
         return vector
+
+    def _warn(self, text: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warn(f"optimize at {self.where}: {text}", self.where)
 
     def scatter(self, vector: np.ndarray) -> list[np.ndarray]:
         """Return this rank's block for each variable, given the flat vector."""
@@ -149,14 +174,10 @@ class _Service:
         if command in (_DONE, _FAILED):
             return command, 0.0, None
         if command == _HESSIAN:
-            cost, *arrays = self.hessian(*self.scatter(direction))
-        elif command == _GRADIENT:
-            cost, *arrays = self.gradient()
-        else:
-            cost, *arrays = self.value()
-        vector = self.gather(arrays) if arrays else None
-        if command != _HESSIAN and not self.is_cost_compared:
-            self._compare_cost(float(cost))
+            return command, 0.0, self.gather(self.hessian(*self.scatter(direction))[1:])
+        cost, *arrays = self.gradient() if command == _GRADIENT else self.value()
+        self._check_costs(float(cost))
+        vector = self._gather_gradient(arrays) if arrays else None
         return command, float(cost), vector
 
     def broadcast_json(self, message: Any) -> Any:
@@ -262,7 +283,7 @@ def optimize(
     """Minimise a replicated cost, and leave the best values in the variables. All ranks call it.
 
     Rank 0 runs the optimiser on the whole vector, so it needs the memory for that. The cost counts
-    once, so any ``replicate`` or ``replicated=True`` over all ranks that it lacks is added.
+    once, so any ``replicate`` or ``replicated=True`` that it lacks is added.
 
     Parameters
     ----------

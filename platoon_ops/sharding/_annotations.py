@@ -15,6 +15,7 @@ import weakref
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from channel import Worker
 from platoon_ops.sharding._layout import Layout
@@ -84,9 +85,10 @@ def block_of(variable: Any) -> Block | None:
 
 
 def marked(variable: V, mark: str, axis: int = 0) -> V:
-    """Record a mark on a shared variable, and return the variable."""
-    if not hasattr(variable, "get_value"):
-        raise TypeError(f"Only a shared variable can be marked, not {variable!r}.")
+    """Record a mark on a shared variable or an input, and return the variable."""
+    is_input = isinstance(variable, Variable) and variable.owner is None
+    if not hasattr(variable, "get_value") and not is_input:
+        raise TypeError(f"Only a shared variable or an input can be marked, not {variable!r}.")
     if isinstance(spread_of(variable), Mark | None):
         record_spread(variable, Mark(mark, axis))
     else:

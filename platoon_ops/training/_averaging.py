@@ -154,13 +154,25 @@ def average_gradients(
     for gradient in gradients:
         if gradient.dtype not in ("float32", "float64"):
             raise TypeError(f"Gradients must be float32 or float64, not {gradient.dtype}.")
-    note_average(gradients, group, is_compressed=compressor is not None)
+    weighted = gradients
     if weight is not None:
         weight = pt.as_tensor_variable(weight).astype("float64")
         if weight.ndim:
             raise TypeError("weight must be a scalar.")
         share = weight / all_reduce(weight, "mean", group=group, name="weight")
-        gradients = [_scaled(gradient, weight, share) for gradient in gradients]
+        weighted = [_scaled(gradient, weight, share) for gradient in gradients]
+    means, updates = _average(weighted, compressor, group, bucket_bytes, overlap)
+    note_average(gradients, means, group, is_compressed=compressor is not None)
+    return means, updates
+
+
+def _average(
+    gradients: list[Variable],
+    compressor: Compressor | None,
+    group: Group | None,
+    bucket_bytes: int,
+    overlap: bool | None,
+) -> tuple[list[Variable], Updates]:
     if compressor is None or not gradients:
         if overlap is None:
             overlap = _should_overlap()

@@ -116,6 +116,8 @@ class Batches:
             "batch_size": self._size,
             "shuffle": bool(self._shuffle),
             "seed": self._seed if self._shuffle else None,
+            "epoch": int(self.epoch),
+            "offset": int(self.offset),
         }
 
         def judge(table: dict[int, dict[str, object]]) -> None:

@@ -38,8 +38,19 @@ def in_a_scan(k, rows, total):
     return total(((states[-1] - 1) ** 2).sum()) + k**2
 
 
+def summed_in_a_scan(k, rows, total):
+    def step(h, k):
+        return total(pt.sin(h + k * rows).sum()) / 6
+
+    options = {"non_sequences": [k], "n_steps": 2, "return_updates": False}
+    return (pytensor.scan(step, outputs_info=[pt.zeros(())], **options)[-1] - 0.7) ** 2 + k**2
+
+
+MODELS = plain, with_a_penalty, with_a_mean_in_between, in_a_scan, summed_in_a_scan
+
+
 @pytest.mark.parametrize("replicated", [True, False])
-@pytest.mark.parametrize("model", [plain, with_a_penalty, with_a_mean_in_between, in_a_scan])
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("method", ["L-BFGS-B", "trust-ncg"])
 def test_the_optimum_is_the_serial_one(model, replicated, method):
     x = pt.dscalar()
@@ -72,6 +83,17 @@ def test_blocks_that_are_split_by_hand():
 
 
 def test_a_cost_that_is_not_summed():
-    k = pytensor.shared(3.0)
-    with warned_once("only rank 0's is minimised"):
-        par.optimize((k - Worker().global_rank) ** 2, k, mode=PLAIN)
+    k, rank = pytensor.shared(0.0), Worker().global_rank
+    with warned_once("optimize at test_optimize_marks.py", "only rank 0's is minimised"):
+        par.optimize((k - 1) ** 2 + rank * k**2, k, mode=PLAIN)  # All agree at the start.
+
+
+@pytest.mark.world(4, marks=pytest.mark.extended)
+@pytest.mark.min_ranks(4)
+def test_a_sum_in_two_stages():
+    mesh, k = Worker().mesh(a=2, b=2), pytensor.shared(0.0)
+    own = (k - Worker().global_rank) ** 2
+    with quiet():
+        total = po.all_reduce(po.all_reduce(own, group=mesh["a"]), group=mesh["b"])
+        par.optimize(total + k**2, k, mode=PLAIN)
+    np.testing.assert_allclose(k.get_value(), 6 / 5, atol=1e-5)

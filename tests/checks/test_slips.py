@@ -241,24 +241,30 @@ def test_a_model_that_is_split_by_hand():
         train(descend(w, grads[0]) + descend(bias, grads[1]))
 
 
-def test_a_rank_that_trains_alone_is_not_held_up_for_long():
-    w = weights()
-    expected = w.get_value() - 0.1 * pytensor.grad(loss(w), w).eval(mode=PLAIN)
-    with quiet():
-        for rank in range(2):
-            if Worker().global_rank == rank:
-                train(descend(w, pytensor.grad(loss(w), w)), outputs=[w] * rank)
-                np.testing.assert_allclose(w.get_value(), expected)
-
-
 @pytest.mark.world(4, marks=pytest.mark.extended)
 @pytest.mark.min_ranks(4)
 def test_groups_that_train_models_of_their_own():
     team = Worker().mesh(team=2, data=2)["data"]
     w = weights()
     (g,), _ = training.average_gradients([pytensor.grad(loss(w), w)], group=team)
-    with quiet():
+    with warned_once("hold w alike", "per_rank"):
         train(descend(w, g))
+    with quiet():
+        train(descend(training.per_rank(w), g))
+
+
+@pytest.mark.world(4, marks=pytest.mark.extended)
+@pytest.mark.min_ranks(4)
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_layer_split_by_hand_on_a_mesh(is_marked):
+    mesh = Worker().mesh(data=2, model=2)
+    gain, block = pytensor.shared(np.ones(3), "gain"), weights(seed=mesh["model"].rank)
+    hidden = gain * (1 + mesh["data"].rank)
+    hidden = po.replicate(hidden, group=mesh["model"]) if is_marked else hidden
+    cost = po.all_reduce((hidden * block).sum(), replicated=True, group=mesh["model"]) ** 2
+    grads, _ = training.average_gradients(pytensor.grad(cost, [gain, block]), group=mesh["data"])
+    with quiet() if is_marked else warned_once("hold gain alike", "replicate"):
+        train(descend(gain, grads[0]) + descend(block, grads[1]))
 
 
 def test_a_function_that_is_not_called_yet_pickles_plainly():
@@ -279,3 +285,66 @@ def test_batches_that_differ(name):
     with warned_once(f"rank 1 has {name}={settings[name] - Worker().global_rank + 1}"):
         batches = training.Batches(**settings)
         list(batches), list(batches)
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+@pytest.mark.parametrize("use", [lambda t, g: g / 16, lambda t, g: t - 0.01 * g])
+def test_a_log_density_without_replicate(use, replicated):
+    v = pt.dvector("v")
+    t = v[:3]
+    density = po.all_reduce(loss(t), replicated=replicated) + (t**2).sum()
+    with warned_once("Wrap", "in replicate(...) where"):
+        pytensor.function([v], use(t, pytensor.grad(density, t)), mode=PLAIN)(np.arange(4.0))
+
+
+def test_an_input_can_be_marked_as_each_ranks_own():
+    u = training.per_rank(pt.dvector("u"))
+    gradient = pytensor.grad(po.all_reduce(loss(u), replicated=True), u)
+    with quiet():
+        pytensor.function([u], gradient, mode=PLAIN)(np.zeros(3))
+
+
+def test_a_discarded_average_beside_an_output_of_one_rank():
+    w = weights()
+    g = pytensor.grad(loss(w), w)
+    training.average_gradients([g])
+    with warned_once("Update it with the result of training.average_gradients"):
+        train(descend(w, g), outputs=[loss(w)] if Worker().global_rank == 0 else [])
+
+
+def test_different_starts_with_an_eager_mean():
+    w, given = weights(seed=Worker().global_rank), pt.dvector()
+    gradient = Worker().all_reduce(pytensor.grad(loss(w), w).eval(mode=PLAIN), "mean")
+    with warned_once("start from different values of w"):
+        pytensor.function([given], [], updates=descend(w, given), mode=PLAIN)(gradient)
+
+
+def test_different_starts_with_an_accumulator_written_by_hand():
+    w, total = weights(seed=Worker().global_rank), pytensor.shared(np.zeros(3))
+    with warned_once("start from different values of w"):
+        train([(total, total + pytensor.grad(loss(w), w))])
+        train(descend(w, po.all_reduce(total, "mean")))
+
+
+def test_local_steps_with_an_occasional_average_in_one_function():
+    w, count = weights(), pytensor.shared(1)
+    ((_, new),) = descend(w, pytensor.grad(loss(w), w))
+    with quiet():
+        train([(w, pt.switch(count % 2, new, po.all_reduce(new, "mean"))), (count, count + 1)])
+
+
+def test_fits_that_one_rank_repeats_are_not_paired_wrongly():
+    def fit(rate):
+        w = weights()
+        step = pytensor.function(
+            [], [], updates=[(w, w - rate * pytensor.grad(w @ w, w))], mode=PLAIN
+        )
+        call = step.__call__
+        call(), call()
+
+    with quiet():
+        if Worker().global_rank == 0:
+            fit(0.3)
+            fit(0.2)
+        Worker().barrier()
+        fit(0.1)

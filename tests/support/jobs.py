@@ -65,7 +65,7 @@ class Job:
         return found
 
     def finish(self):
-        """Wait for the end. Fail if the job ran out of time, left a process behind or was warned."""
+        """Wait for the end. Fail if the job ran out of time, left a process or was warned."""
         try:
             code = self.process.wait()
             timed_out = code == TIMED_OUT or time.monotonic() - self.started > self.timeout

@@ -30,7 +30,7 @@ def collected():
 def quiet():
     with collected() as texts:
         yield
-    assert texts == []
+    assert texts == [], texts
 
 
 @contextlib.contextmanager
