@@ -53,6 +53,7 @@ class Analysis:
         self.demands: defaultdict[Apply, list[tuple[Length, Length]]] = defaultdict(list)
         #: The pairs of lengths that the plan takes to be equal, though the serial graph need not.
         self.guesses: list[tuple[Length, Length]] = []
+        self.has_misfit = False  #: Whether some node needs two different numbers to be equal.
         self.label_lengths: dict[Apply, dict[Label, Length]] = {}
         self._watched = watched
         self._inert: set[Variable] = set()
@@ -116,6 +117,7 @@ class Analysis:
         if self.equalities.same(first, second):
             return True
         if all(self.equalities.key(each).known is not None for each in (first, second)):
+            self.has_misfit = True
             return False
         self.demands[node].append((first, second))
         self.equalities.equate(first, second)

@@ -74,9 +74,10 @@ class Variant:
 
         watched = [leaf for leaf in self._leaves.values() if hasattr(leaf.type, "shape")]
         shapes = {self._leaves.get(x, x): shape for x, shape in assumed.items()}
-        self._graph = graph = Analysis(
-            results, shapes, watched if is_hopeful else (), request.independent_draws
-        )
+        graph = Analysis(results, shapes, watched if is_hopeful else (), request.independent_draws)
+        if graph.guesses and graph.has_misfit:  # A later node has shown a guess to be wrong.
+            graph = Analysis(results, shapes, (), request.independent_draws)
+        self._graph = graph
         self._check_stored_shapes(results[len(serial.outputs) :])
         shared = [
             x for x in graph_inputs([*results, *serial.updates]) if isinstance(x, SharedVariable)

@@ -284,3 +284,12 @@ def test_a_masked_write_checks_the_length_of_its_update():
 def test_givens_may_use_earlier_ones():
     total = pt.dscalar()
     assert function([x], total, givens=[(y, x[:, 1]), (total, y.sum())], shard={x: 0})(DATA) == 49
+
+
+def test_lengths_that_look_equal_until_a_later_node():
+    table, labels = pytensor.shared(DATA), pt.lvector("labels")
+    picked = table[pt.arange(labels.shape[0]), labels].reshape((2, 1))  # Two of its seven rows.
+    f = function([labels], pytensor.grad((picked**2).sum(), table), shard={labels: 0})
+    expected = np.zeros_like(DATA)
+    expected[[0, 1], [1, 0]] = 2 * DATA[[0, 1], [1, 0]]
+    np.testing.assert_array_equal(f([1, 0]), expected)
