@@ -60,7 +60,9 @@ def covers(outer: Ranks, inner: Ranks) -> bool:
 
 def groups_of(ops: Iterable[ExchangeOp]) -> list[Ranks]:
     """The groups in which this rank meets others, in the order of the program."""
-    groups = dict.fromkeys(map(ranks_of, sorted(ops, key=lambda op: op.sequence.key if op.sequence else ())))
+    groups = dict.fromkeys(
+        map(ranks_of, sorted(ops, key=lambda op: op.sequence.key if op.sequence else ()))
+    )
     return [group for group in groups if len(group) > 1 and rank_and_size()[0] in group]
 
 

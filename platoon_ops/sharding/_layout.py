@@ -15,6 +15,7 @@ built, and symbolic otherwise.
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +24,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from channel.extend import Exchange, Kind, renamed_attributes, source_line
+from channel.extend import Exchange, Kind, rank_and_size, renamed_attributes, source_line
 from platoon_ops.ops.consume import after
 from platoon_ops.ops.redistribute import Redistribute, redistribution_table
 from platoon_ops.ops.shape_kernels import StaticOrSymbolic, eval_or_apply
@@ -86,7 +87,21 @@ class Layout:
     sharding: Sharding
     axes: tuple[Axis, ...]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pickled_on": rank_and_size()[0]}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        rank, size = rank_and_size()
+        origin = state.pop("pickled_on", rank)
+        # A single process may well read a rank's block. On another rank it would pass for its own.
+        if origin != rank and size > 1 and not state["sharding"].is_replicated:
+            warnings.warn(
+                f"A distributed tensor that rank {origin} pickled is loaded on rank {rank}, and "
+                f"still holds rank {origin}'s block. Build it on each rank, and save it with "
+                "training.Checkpoint.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         if "sharding" not in state:  # In an earlier release's pickle, each axis has its mesh axis.
             old = [renamed_attributes(vars(axis), along="mesh_axis") for axis in state["axes"]]
             mesh_axes = [axis["mesh_axis"] for axis in old]

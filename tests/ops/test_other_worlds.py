@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import warnings
 
 import cloudpickle
 import numpy as np
@@ -71,3 +72,13 @@ def test_a_graph_of_distributed_tensors_stays_on_its_rank():
     with pytest.raises(channel.PlatoonError, match="planned for rank 0 of 2, and runs on rank 1"):
         pickle.loads(worker.broadcast(own, dynamic_shape=True))()
     assert function() == 6
+
+
+@pytest.mark.world(2)
+def test_a_block_that_is_loaded_on_another_rank_is_warned_of():
+    worker = channel.Worker()
+    own = np.frombuffer(pickle.dumps(par.shared(np.arange(4.0), par.Partition(2))), np.uint8)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pickle.loads(worker.broadcast(own, dynamic_shape=True))
+    assert any("holds rank 0's block" in str(w.message) for w in caught) == bool(worker.global_rank)
