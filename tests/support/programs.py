@@ -78,7 +78,8 @@ class Program:
         index = tuple(map(part, shape))
         return index, np.empty(shape)[index].shape
 
-    # Each operation returns a tensor and its shape, or None if it does not apply.
+    # Each operation returns a tensor and its shape, or None if it does not apply. Sums of squares
+    # are bounded, since several in a row would reach 1e10, whose sine is mostly rounding.
 
     def op_unary(self, x, shape):
         return self.choice([pt.tanh, pt.neg, pt.sin, lambda y: y * 0.5, lambda y: y / 3])(x), shape
@@ -195,7 +196,7 @@ class Program:
     def op_mask(self, x, shape):
         if shape:
             mask = x > 0 if self.chance(0.5) else self.operand(shape[:1]) > 0
-            return x + (x[mask] ** 2).sum(), shape
+            return x + (pt.tanh(x[mask]) ** 2).sum(), shape
 
     def op_range(self, x, shape):
         if shape:
@@ -225,7 +226,7 @@ class Program:
 
             def step(u):
                 new = u[1:-1].inc(0.1 * pt.tanh(rate) * (u[2:] + u[:-2] - 2 * u[1:-1]))
-                return new, (new**2).sum()
+                return new, (pt.tanh(new) ** 2).sum()
 
             states, energy = pytensor.scan(
                 step, outputs_info=[x, None], n_steps=3, return_updates=False
