@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
@@ -16,7 +16,7 @@ from platoon_ops._checks.gradients import note_average, note_sum_of
 from platoon_ops.ops.nonblocking import start_all_reduce, wait
 from platoon_ops.ops.numba_op import NumbaOp
 from platoon_ops.ops.reductions import all_reduce
-from platoon_ops.sharding._annotations import RESIDUAL, marked
+from platoon_ops.sharding._annotations import RESIDUAL, Block, block_of, layout_of, marked
 from platoon_ops.training._compression import numba_dense
 from platoon_ops.training._compression.compressors import CompressionContext, Compressor
 
@@ -186,6 +186,26 @@ def _average(
     return _split_like(means, gradients), context.updates
 
 
+class PartialSum(NamedTuple):
+    """What a checkpoint needs to share out an Accumulator's variable among other ranks."""
+
+    #: The part of the parameter whose gradient the variable sums, if the parameter is split.
+    block: Block | None = None
+    #: Whether to count this rank. Ranks that split one model between them work on the same rows,
+    #: so only the first of them counts.
+    counts: bool = True
+
+
+def partial_sum_of(variable: Any) -> PartialSum | None:
+    """Return the record on a variable of an Accumulator, or None for anything else."""
+    return getattr(getattr(variable, "tag", None), "platoon_partial_sum", None)
+
+
+def _holds_first_blocks(params: Sequence[Any]) -> bool:
+    layouts = filter(None, map(layout_of, params))
+    return all(layout.position(k) == 0 for layout in layouts for k in range(len(layout.axes)))
+
+
 class Accumulator:
     """Adds up gradients over several batches, with no communication until they are averaged.
 
@@ -199,7 +219,8 @@ class Accumulator:
     Attributes
     ----------
     state : list of shared variables
-        The sums and their total weight. Pass it to a :class:`Checkpoint` to save them.
+        The sums and their total weight. Pass it to a :class:`Checkpoint` to save them. On other
+        ranks, they resume with the same totals.
 
     Examples
     --------
@@ -216,12 +237,22 @@ class Accumulator:
     """
 
     def __init__(self, params: Sequence[Any]) -> None:
-        def accumulated(zeros: np.ndarray) -> Variable:
-            return marked(pytensor.shared(zeros, "accumulated", shape=zeros.shape), RESIDUAL)
+        params = list(params)
+        counts = _holds_first_blocks(params)
 
-        self._sums = [accumulated(np.zeros_like(param.get_value())) for param in params]
-        self._weight = accumulated(np.zeros(()))
+        def accumulated(zeros: np.ndarray, block: Block | None) -> Variable:
+            variable = pytensor.shared(zeros, "accumulated", shape=zeros.shape, borrow=True)
+            variable.tag.platoon_partial_sum = PartialSum(block, counts)
+            return marked(variable, RESIDUAL)
+
+        self._sums = [accumulated(np.zeros_like(x.get_value()), block_of(x)) for x in params]
+        self._weight = accumulated(np.zeros(()), None)
         self.state = [*self._sums, self._weight]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        for variable in self.state:  # Those in an earlier release's pickle have no record.
+            variable.tag.platoon_partial_sum = partial_sum_of(variable) or PartialSum()
 
     def add(self, grads: Sequence[Variable], weight: Any = 1) -> Updates:
         """Return the updates that add one batch's gradients to the sums.

@@ -1,103 +1,259 @@
-"""A checkpoint's file.
+"""A checkpoint's file, written and read a piece at a time.
 
 It is an ``.npz`` archive, whose checksums find damage, and holds no pickle. Its member
 ``manifest`` is UTF-8 JSON: ``{"format": 1, "ranks": n, "entries": {name: {"mark": …,
 "axis": …, "generator": …}}}``. A replicated entry is the member ``name@0``, and any
 other has ``name@r`` for each rank. A random generator is the JSON of its state.
+
+The manifest may also have ``"sums": {name: {"terms": …, "whole": …, "blocks": …}}`` for the
+variables of an Accumulator: how many ranks' sums add up to the total, the parameter's shape, and
+each rank's starts and stops in it.
+
+The arrays' bytes bypass ``zipfile``. It can read a member only in order, and its CRC-32 takes
+several times as long as reading the file does.
 """
 
 import contextlib
+import errno
 import io
 import json
+import math
 import os
-from pathlib import Path
-from typing import Any
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from channel import PlatoonError
+from channel.extend import digest, even_slice
+from platoon_ops.sharding._annotations import REPLICATED
+from platoon_ops.training._checkpoint.boxes import Box
 
 FORMAT = 1
 
+# The records of a ZIP64 file, as PKWARE's APPNOTE.TXT lays them out in sections 4.3 and 4.5.3.
+_LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+_LOCAL_SIZES = struct.Struct("<2H2Q")
+_CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
+_CENTRAL_SIZES = struct.Struct("<2H3Q")
+_END_64 = struct.Struct("<4sQ2H2I4Q")
+_END_64_LOCATOR = struct.Struct("<4sIQI")
+_END = struct.Struct("<4s4H2IH")
+_CRC_OFFSET = 14  #: In a local header.
+_VERSION = 45  #: That of ZIP64.
+_ZIP64_TAG = 1
+_SEE_ZIP64 = 0xFFFFFFFF  #: Stands for a number that a ZIP64 record holds.
+#: The version needed, the flag for UTF-8 names, no compression, and 00:00 on 1 January 1980.
+_SETTINGS = (_VERSION, 0x800, zipfile.ZIP_STORED, 0, 0x21)
 
-class NewerFormat(PlatoonError):
+
+class Damaged(Exception):
+    """The file's contents are wrong. A failure to read them is no damage."""
+
+
+class NewerFormat(Exception):
     """The file was written by a later release, so it is neither read nor overwritten."""
 
 
-def json_array(value: Any) -> np.ndarray:
-    """Encode a value as JSON, in an array of bytes that an archive can hold."""
-    return np.frombuffer(json.dumps(value, default=np.ndarray.tolist).encode(), np.uint8)
+def member_names(name: str, mark: str, ranks: int) -> list[str]:
+    """Return the members that hold an entry of the manifest."""
+    return [f"{name}@{rank}" for rank in range(1 if mark == REPLICATED else ranks)]
 
 
-def previous(path: Path) -> Path:
-    """Return the path at which the checkpoint before the latest one is kept."""
-    return path.with_name(path.name + ".previous")
+class Writer:
+    """Writes an archive: ``begin`` each member, ``write`` its bytes in C order, then ``finish``."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._headers: list[tuple[bytes, int, int]] = []  # Each member's name, size and offset.
+        self._crcs: list[int] = []
+
+    def begin(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        header = io.BytesIO()
+        fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(header, fields)
+        size = header.tell() + math.prod(shape) * dtype.itemsize
+        encoded = f"{name}.npy".encode()
+        self._headers.append((encoded, size, self._file.tell()))
+        self._crcs.append(0)
+        lengths = _SEE_ZIP64, _SEE_ZIP64, len(encoded), _LOCAL_SIZES.size
+        self._file.write(_LOCAL_HEADER.pack(b"PK\3\4", *_SETTINGS, 0, *lengths) + encoded)
+        self._file.write(_LOCAL_SIZES.pack(_ZIP64_TAG, _LOCAL_SIZES.size - 4, size, size))
+        self.write(header.getbuffer())
+
+    def write(self, data: memoryview) -> None:
+        self._crcs[-1] = crc32(data, self._crcs[-1])
+        self._file.write(data)
+
+    def finish(self) -> None:
+        """Write the directory, and put each member's checksum into its header."""
+        file = self._file
+        start = file.tell()
+        for (name, size, offset), crc in zip(self._headers, self._crcs, strict=True):
+            lengths = _SEE_ZIP64, _SEE_ZIP64, len(name), _CENTRAL_SIZES.size
+            unused = 0, 0, 0, 0  # A comment, a disk's number, and two kinds of attributes.
+            fields = _VERSION, *_SETTINGS, crc, *lengths, *unused, _SEE_ZIP64
+            file.write(_CENTRAL_HEADER.pack(b"PK\1\2", *fields) + name)
+            file.write(_CENTRAL_SIZES.pack(_ZIP64_TAG, _CENTRAL_SIZES.size - 4, size, size, offset))
+        end, count = file.tell(), len(self._headers)
+        directory = count, count, end - start, start
+        file.write(_END_64.pack(b"PK\6\6", _END_64.size - 12, _VERSION, _VERSION, 0, 0, *directory))
+        file.write(_END_64_LOCATOR.pack(b"PK\6\7", 0, end, 1))
+        file.write(_END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0))
+        for (_, _, offset), crc in zip(self._headers, self._crcs, strict=True):
+            file.seek(offset + _CRC_OFFSET)
+            file.write(struct.pack("<I", crc))
+
+    @property
+    def fingerprint(self) -> int:
+        """What :attr:`Index.fingerprint` is for the finished file."""
+        return digest(sorted(self._crcs[1:]))  # The manifest comes first.
 
 
-def parse(path: Path, data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Check a file's contents, and return its manifest and its arrays by member name.
+class Member(NamedTuple):
+    """One array in the file."""
 
-    ``path`` is only for the messages. A damaged file raises ``PlatoonError``, and one in a later
-    format raises :class:`NewerFormat`.
-    """
+    dtype: str
+    shape: tuple[int, ...]
+    #: Whether the file holds the array's transpose, as it does for an array in Fortran order.
+    is_transposed: bool
+    #: The offsets of its ``.npy`` header, of its data and of its end. ``crc`` covers both.
+    start: int
+    data_start: int
+    stop: int
+    crc: int
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.is_transposed else self.shape
+
+    def offset_of(self, box: Box) -> int:
+        """Return where in the file a box of the stored array begins."""
+        index = 0
+        for part, length in zip(box, self.stored_shape, strict=True):
+            index = index * length + part.start
+        return self.data_start + index * np.dtype(self.dtype).itemsize
+
+
+class Index(NamedTuple):
+    """What a file holds, and where."""
+
+    manifest: dict[str, Any]
+    members: dict[str, Member]
+
+    @classmethod
+    def from_json(cls, manifest: dict[str, Any], rows: dict[str, list[Any]]) -> "Index":
+        members = {name: Member(row[0], tuple(row[1]), *row[2:]) for name, row in rows.items()}
+        return cls(manifest, members)
+
+    @property
+    def fingerprint(self) -> int:
+        """A hash of the arrays, which tells one save from another."""
+        return digest(sorted(member.crc for member in self.members.values()))
+
+
+@contextlib.contextmanager
+def _errors_are_damage() -> Iterator[None]:
+    """Damage can end in nearly any error of zipfile, NumPy or json, but not in the system's."""
     try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            manifest = json.loads(archive["manifest"].tobytes())
-            if manifest["format"] > FORMAT:
-                raise NewerFormat(
-                    f"The checkpoint {path} has format {manifest['format']}, and this release "
-                    f"reads up to {FORMAT}. Upgrade platoon-ops."
-                )
-            if (member := archive.zip.testzip()) is not None:
-                raise ValueError(f"bad checksum in {member}")
-            members = {}
-            for name, entry in manifest["entries"].items():
-                count = 1 if entry["mark"] == "replicated" else manifest["ranks"]
-                for rank in range(count):
-                    members[f"{name}@{rank}"] = archive[f"{name}@{rank}"]
-    except NewerFormat:
+        yield
+    except (NewerFormat, MemoryError):
         raise
-    except Exception as error:  # Damage can end in nearly any error of zipfile, NumPy or json.
-        cure = f" The one before it is {previous(path)}." if previous(path).exists() else ""
-        raise PlatoonError(f"The checkpoint {path} is damaged ({error}).{cure}") from None
-    return manifest, members
-
-
-def write(path: Path, manifest: dict[str, Any], members: dict[str, Any]) -> None:
-    """Replace the file atomically, so that a crash never leaves a partial one at ``path``.
-
-    If the file that was there is undamaged, it is kept at :func:`previous`.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".part")
-
-    def write_atomically(target: Path, save: Any) -> None:
-        try:
-            with open(draft, "wb") as file:
-                save(file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    with contextlib.suppress(FileNotFoundError):
-        old = path.read_bytes()
-        try:
-            parse(path, old)
-        except NewerFormat:
+    except Exception as error:
+        # A wrong offset in the file makes a seek invalid.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        except PlatoonError:
-            pass  # It is damaged, so it must not replace the last good one.
-        else:
-            write_atomically(previous(path), lambda file: file.write(old))
-    write_atomically(
-        path,
-        lambda file: np.savez(file, manifest=json_array({"format": FORMAT, **manifest}), **members),
-    )
-    # A rename is durable only once its directory has been synced.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        raise Damaged(error) from error
+
+
+def _locate(archive: zipfile.ZipFile, file: IO[bytes], name: str) -> Member:
+    info = archive.getinfo(f"{name}.npy")
+    with archive.open(info) as stream:
+        is_short = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, is_transposed, dtype = read_header(stream)
+        header_bytes = stream.tell()
+    if dtype.hasobject or info.file_size != header_bytes + math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"bad header in {name}")
+    file.seek(info.header_offset)
+    *_, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    start = file.tell() + name_bytes + extra_bytes
+    offsets = start, start + header_bytes, start + info.file_size
+    return Member(dtype.str, shape, is_transposed, *offsets, info.CRC)
+
+
+def _expand(archive: zipfile.ZipFile, copy: IO[bytes]) -> None:
+    with zipfile.ZipFile(copy, "w") as expanded:
+        for name in archive.namelist():
+            with archive.open(name) as source, expanded.open(name, "w", force_zip64=True) as dest:
+                shutil.copyfileobj(source, dest)
+    copy.flush()
+
+
+def read_index(file: IO[bytes], cleanup: contextlib.ExitStack) -> tuple[Index, IO[bytes]]:
+    """Return a file's index, and the file that its offsets refer to.
+
+    That is ``file`` itself, unless someone has compressed the archive. Then it is an uncompressed
+    copy, which lasts until ``cleanup`` ends. The arrays' checksums are not checked here.
+    """
+    with _errors_are_damage(), zipfile.ZipFile(file) as archive:
+        text = np.load(io.BytesIO(archive.read("manifest.npy")), allow_pickle=False)
+        manifest = json.loads(text.tobytes())
+        if manifest["format"] > FORMAT:
+            raise NewerFormat(manifest["format"])
+        if any(info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
+            copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            _expand(archive, copy)
+            return read_index(copy, cleanup)
+        members = {
+            member: _locate(archive, file, member)
+            for name, entry in manifest["entries"].items()
+            for member in member_names(name, entry["mark"], manifest["ranks"])
+        }
+    return Index(manifest, members), file
+
+
+def read_into(file: IO[bytes], offset: int, array: np.ndarray) -> None:
+    """Fill a C-contiguous array from the file."""
+    buffer = array.reshape(-1).view(np.uint8).data
+    while buffer:
+        count = os.preadv(file.fileno(), [buffer], offset)
+        if not count:
+            raise Damaged("it ends too early")
+        offset += count
+        buffer = buffer[count:]
+
+
+def checksums(
+    file: IO[bytes], index: Index, buffer: np.ndarray, share: int = 0, shares: int = 1
+) -> np.ndarray:
+    """Read one of several equal shares of the file, and return its term of each member's CRC-32.
+
+    A CRC is linear: that of the whole is the XOR of its parts', each moved past the bytes that
+    follow it. So with one share, the results are the members' checksums.
+    """
+    members = index.members.values()
+    own = even_slice(max((member.stop for member in members), default=0), share, shares)
+    terms = np.zeros(len(members), np.uint32)
+    for number, member in enumerate(members):
+        start, stop = max(member.start, own.start), min(member.stop, own.stop)
+        crc = 0
+        for offset in range(start, stop, len(buffer)):
+            piece = buffer[: stop - offset]
+            read_into(file, offset, piece)
+            crc = crc32(piece, crc)
+        if start < stop:
+            terms[number] = crc32_combine(crc, 0, member.stop - stop)
+    return terms
+
+
+def check(index: Index, crcs: np.ndarray) -> None:
+    """Raise :class:`Damaged` unless these are the checksums that the file records."""
+    for (name, member), crc in zip(index.members.items(), crcs, strict=True):
+        if crc != member.crc:
+            raise Damaged(f"bad checksum in {name}")

@@ -1,0 +1,198 @@
+"""Saving: rank 0 gathers each array a piece at a time, in the file's order, and writes it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from channel import Worker
+from channel.extend import Kind, run_collective
+from platoon_ops.sharding._annotations import REPLICATED, RESIDUAL
+from platoon_ops.training._checkpoint import archive, boxes, files
+from platoon_ops.training._checkpoint.boxes import Box
+from platoon_ops.training._checkpoint.ranks import Failures, all_gather_each, call_site, together
+from platoon_ops.training._checkpoint.state import Part, count_terms, json_array
+
+
+class Source(NamedTuple):
+    """An array of the file, and where its entries come from."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: For each rank that contributes, in their order, the box of the array that it holds.
+    holders: dict[int, Box]
+    #: What this rank holds. It is read only if the rank is a holder.
+    value: np.ndarray
+
+
+def _check_block(part: Part) -> None:
+    if part.block and part.value.shape != boxes.shape_of(part.block.slices):
+        raise ValueError(
+            f"{part} has the shape {part.value.shape}, where its place in the whole tensor has "
+            f"{boxes.shape_of(part.block.slices)}"
+        )
+
+
+def _contiguous(array: np.ndarray, dtype: np.dtype, buffer: np.ndarray) -> np.ndarray:
+    """Return a piece's bytes in C order: its own if they are so, or else a copy in ``buffer``."""
+    if array.dtype != dtype or not array.flags.c_contiguous:
+        packed = boxes.shaped(buffer, boxes.whole_box(array.shape), dtype)
+        packed[...] = array
+        array = packed
+    return array.reshape(-1).view(np.uint8)
+
+
+def _checksum(part: Part, buffer: np.ndarray) -> int:
+    crc = crc32(repr(part.value.shape).encode())
+    for piece in boxes.pieces(part.value.shape, part.dtype):
+        crc = crc32(_contiguous(boxes.view(part.value, piece), part.dtype, buffer), crc)
+    return crc
+
+
+def _first_holders(held: list[Box]) -> list[int]:
+    """Return, for each rank, the lowest rank that holds the same box."""
+    first: dict[str, int] = {}
+    return [first.setdefault(repr(box), rank) for rank, box in enumerate(held)]
+
+
+def _compare_copies(
+    path: Path, parts: list[Part], held: list[list[Box]], buffer: np.ndarray
+) -> list[str]:
+    """Check the values of which several ranks hold copies and only one is saved. Return warnings.
+
+    Checksums settle it, unless they differ. Replicas may then still be equal to rounding.
+    """
+    copied = []
+    for part, all_boxes in zip(parts, held, strict=True):
+        originals = _first_holders(all_boxes) if part.block else [0] * len(all_boxes)
+        if part.mark == REPLICATED and len(set(originals)) < len(originals):
+            copied.append((part, originals))
+    with together(path):
+        own = [[_checksum(part, buffer)] for part, _ in copied]
+    warnings = []
+    for (part, originals), crcs in zip(copied, all_gather_each(own), strict=True):
+        differing = np.flatnonzero(crcs != crcs[originals])
+        if not differing.size:
+            continue
+        if part.block:
+            warnings.append(
+                f"Ranks {originals[differing[0]]} and {differing[0]} hold the same block of {part} "
+                "with different values, and the checkpoint has only the first. Start the copies "
+                "equal, and average their gradients."
+            )
+        elif part.may_be_running_statistic:
+            part.mark = RESIDUAL  # Each rank resumes with its own, or other ranks with the mean.
+        else:
+            name = f"{str(part)[:99]}, unless per_rank, split or shared_like marks it"
+            Worker().assert_replicated(part.value, name=name)
+    return warnings
+
+
+def _sources(part: Part, held: list[Box]) -> Iterator[Source]:
+    names = archive.member_names(part.name, part.mark, len(held))
+    if part.mark == REPLICATED and part.block:
+        holders = {rank: held[rank] for rank in sorted(set(_first_holders(held)))}
+        yield Source(names[0], part.block.whole, part.dtype, holders, part.value)
+    else:
+        for rank, name in enumerate(names):
+            shape = boxes.shape_of(held[rank])
+            yield Source(name, shape, part.dtype, {rank: boxes.whole_box(shape)}, part.value)
+
+
+def _manifest(parts: list[Part], held: list[list[Box]]) -> dict[str, Any]:
+    """All ranks call this together."""
+    terms = count_terms(parts)
+    return {
+        "format": archive.FORMAT,
+        "ranks": Worker().global_size,
+        "entries": {part.name: part.entry for part in parts},
+        "sums": {
+            part.name: {
+                "terms": terms[part.name],
+                "whole": part.block and part.block.whole,
+                "blocks": list(map(boxes.to_edges, all_boxes)),
+            }
+            for part, all_boxes in zip(parts, held, strict=True)
+            if part.partial_sum
+        },
+    }
+
+
+class Gatherer:
+    """Brings pieces of arrays to rank 0, through buffers that are allocated once."""
+
+    def __init__(self) -> None:
+        self._site = call_site(Kind.GATHER)
+        self._rank, self._size = Worker().global_rank, Worker().global_size
+        self.packed, self._received, self._joined = np.empty((3, boxes.PIECE_BYTES), np.uint8)
+
+    def gather(self, source: Source, piece: Box) -> np.ndarray:
+        """Return a piece's bytes on rank 0. They last until the next call, which all ranks make."""
+        shares = {
+            rank: common
+            for rank, box in source.holders.items()
+            if (common := boxes.overlap(piece, box)) is not None
+        }
+        own = self.packed[:0]
+        if self._rank in shares:
+            box = boxes.relative(shares[self._rank], source.holders[self._rank])
+            own = _contiguous(boxes.view(source.value, box), source.dtype, self.packed)
+        if list(shares) == [0]:
+            return own
+
+        sizes = np.zeros(self._size, np.int64)
+        for rank, share in shares.items():
+            sizes[rank] = boxes.size_of(share) * source.dtype.itemsize
+        received = self._received[: sizes.sum() if self._rank == 0 else 0]
+        run_collective(self._site, [own], [sizes], out=[received])
+        if self._rank != 0 or len(shares) == 1:
+            return received
+
+        joined = boxes.shaped(self._joined, piece, source.dtype)
+        offset = 0
+        for rank, share in shares.items():
+            place = boxes.view(joined, boxes.relative(share, piece))
+            place[...] = boxes.shaped(received[offset:], share, source.dtype)
+            offset += sizes[rank]
+        return joined.reshape(-1).view(np.uint8)
+
+
+def save(path: Path, parts: list[Part]) -> list[str]:
+    """Write all ranks' parts to rank 0's ``path``. Return what the user should be warned of."""
+    with together(path):
+        gatherer = Gatherer()
+        for part in parts:
+            _check_block(part)
+    held = list(map(boxes.from_table, all_gather_each([part.edges for part in parts])))
+    warnings = _compare_copies(path, parts, held, gatherer.packed)
+    manifest = json_array(_manifest(parts, held))
+
+    with contextlib.ExitStack() as cleanup:
+        draft = None
+        with together(path):
+            if Worker().global_rank == 0:
+                draft = files.Draft(path, cleanup)
+                draft.writer.begin("manifest", manifest.shape, manifest.dtype)
+                draft.writer.write(manifest.data)
+
+        # After a failure to write, rank 0 still takes the pieces that the others are sending.
+        failures = Failures(path)
+        for part, all_boxes in zip(parts, held, strict=True):
+            for source in _sources(part, all_boxes):
+                if draft and not failures.error:
+                    with failures.held_back():
+                        draft.writer.begin(source.name, source.shape, source.dtype)
+                for piece in boxes.pieces(source.shape, source.dtype):
+                    data = gatherer.gather(source, piece)
+                    if draft and not failures.error:
+                        with failures.held_back():
+                            draft.writer.write(data.data)
+        with failures.held_back(), cleanup:
+            if draft and not failures.error:
+                warnings += draft.commit(gatherer.packed)
+        failures.raise_on_all()
+    return warnings
