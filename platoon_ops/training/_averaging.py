@@ -201,9 +201,10 @@ def partial_sum_of(variable: Any) -> PartialSum | None:
     return getattr(getattr(variable, "tag", None), "platoon_partial_sum", None)
 
 
-def _holds_first_blocks(params: Sequence[Any]) -> bool:
-    layouts = filter(None, map(layout_of, params))
-    return all(layout.position(k) == 0 for layout in layouts for k in range(len(layout.axes)))
+def _is_first_of_its_model(params: Sequence[Any]) -> bool:
+    """Whether this rank holds the first block of the first split parameter, or none is split."""
+    layout = next(filter(None, map(layout_of, params)), None)
+    return layout is None or all(layout.position(k) == 0 for k in range(len(layout.axes)))
 
 
 class Accumulator:
@@ -238,7 +239,7 @@ class Accumulator:
 
     def __init__(self, params: Sequence[Any]) -> None:
         params = list(params)
-        counts = _holds_first_blocks(params)
+        counts = _is_first_of_its_model(params)
 
         def accumulated(zeros: np.ndarray, block: Block | None) -> Variable:
             variable = pytensor.shared(zeros, "accumulated", shape=zeros.shape, borrow=True)

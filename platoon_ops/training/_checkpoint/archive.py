@@ -9,8 +9,8 @@ The manifest may also have ``"sums": {name: {"terms": …, "whole": …, "blocks
 variables of an Accumulator: how many ranks' sums add up to the total, the parameter's shape, and
 each rank's starts and stops in it.
 
-The arrays' bytes bypass ``zipfile``. It can read a member only in order, and its CRC-32 takes
-several times as long as reading the file does.
+The arrays' bytes bypass ``zipfile``. It handles a member only in order and in one process, and its
+CRC-32 takes several times as long as reading the file does.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ import shutil
 import struct
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -32,9 +32,9 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from channel.extend import digest, even_slice
 from platoon_ops.sharding._annotations import REPLICATED
-from platoon_ops.training._checkpoint.boxes import Box
 
 FORMAT = 1
+MANIFEST = "manifest"
 
 # The records of a ZIP64 file, as PKWARE's APPNOTE.TXT lays them out in sections 4.3 and 4.5.3.
 _LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -44,7 +44,6 @@ _CENTRAL_SIZES = struct.Struct("<2H3Q")
 _END_64 = struct.Struct("<4sQ2H2I4Q")
 _END_64_LOCATOR = struct.Struct("<4sIQI")
 _END = struct.Struct("<4s4H2IH")
-_CRC_OFFSET = 14  #: In a local header.
 _VERSION = 45  #: That of ZIP64.
 _ZIP64_TAG = 1
 _SEE_ZIP64 = 0xFFFFFFFF  #: Stands for a number that a ZIP64 record holds.
@@ -65,56 +64,6 @@ def member_names(name: str, mark: str, ranks: int) -> list[str]:
     return [f"{name}@{rank}" for rank in range(1 if mark == REPLICATED else ranks)]
 
 
-class Writer:
-    """Writes an archive: ``begin`` each member, ``write`` its bytes in C order, then ``finish``."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._headers: list[tuple[bytes, int, int]] = []  # Each member's name, size and offset.
-        self._crcs: list[int] = []
-
-    def begin(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        header = io.BytesIO()
-        fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-        npy.write_array_header_1_0(header, fields)
-        size = header.tell() + math.prod(shape) * dtype.itemsize
-        encoded = f"{name}.npy".encode()
-        self._headers.append((encoded, size, self._file.tell()))
-        self._crcs.append(0)
-        lengths = _SEE_ZIP64, _SEE_ZIP64, len(encoded), _LOCAL_SIZES.size
-        self._file.write(_LOCAL_HEADER.pack(b"PK\3\4", *_SETTINGS, 0, *lengths) + encoded)
-        self._file.write(_LOCAL_SIZES.pack(_ZIP64_TAG, _LOCAL_SIZES.size - 4, size, size))
-        self.write(header.getbuffer())
-
-    def write(self, data: memoryview) -> None:
-        self._crcs[-1] = crc32(data, self._crcs[-1])
-        self._file.write(data)
-
-    def finish(self) -> None:
-        """Write the directory, and put each member's checksum into its header."""
-        file = self._file
-        start = file.tell()
-        for (name, size, offset), crc in zip(self._headers, self._crcs, strict=True):
-            lengths = _SEE_ZIP64, _SEE_ZIP64, len(name), _CENTRAL_SIZES.size
-            unused = 0, 0, 0, 0  # A comment, a disk's number, and two kinds of attributes.
-            fields = _VERSION, *_SETTINGS, crc, *lengths, *unused, _SEE_ZIP64
-            file.write(_CENTRAL_HEADER.pack(b"PK\1\2", *fields) + name)
-            file.write(_CENTRAL_SIZES.pack(_ZIP64_TAG, _CENTRAL_SIZES.size - 4, size, size, offset))
-        end, count = file.tell(), len(self._headers)
-        directory = count, count, end - start, start
-        file.write(_END_64.pack(b"PK\6\6", _END_64.size - 12, _VERSION, _VERSION, 0, 0, *directory))
-        file.write(_END_64_LOCATOR.pack(b"PK\6\7", 0, end, 1))
-        file.write(_END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0))
-        for (_, _, offset), crc in zip(self._headers, self._crcs, strict=True):
-            file.seek(offset + _CRC_OFFSET)
-            file.write(struct.pack("<I", crc))
-
-    @property
-    def fingerprint(self) -> int:
-        """What :attr:`Index.fingerprint` is for the finished file."""
-        return digest(sorted(self._crcs[1:]))  # The manifest comes first.
-
-
 class Member(NamedTuple):
     """One array in the file."""
 
@@ -132,12 +81,17 @@ class Member(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.is_transposed else self.shape
 
-    def offset_of(self, box: Box) -> int:
-        """Return where in the file a box of the stored array begins."""
-        index = 0
-        for part, length in zip(box, self.stored_shape, strict=True):
-            index = index * length + part.start
+    def offset_of(self, index: int) -> int:
+        """Return where in the file an entry is, by its flat index in the stored array."""
         return self.data_start + index * np.dtype(self.dtype).itemsize
+
+    def crc_term(self, crc: int, stop: int) -> int:
+        """Return the term of the member's CRC-32 for bytes that have ``crc`` and end at ``stop``.
+
+        A CRC is linear: that of the whole is the XOR of its parts', each moved past the bytes that
+        follow it. So the parts may be read or written by any ranks, in any order.
+        """
+        return crc32_combine(crc, 0, self.stop - stop)
 
 
 class Index(NamedTuple):
@@ -151,10 +105,79 @@ class Index(NamedTuple):
         members = {name: Member(row[0], tuple(row[1]), *row[2:]) for name, row in rows.items()}
         return cls(manifest, members)
 
-    @property
-    def fingerprint(self) -> int:
-        """A hash of the arrays, which tells one save from another."""
-        return digest(sorted(member.crc for member in self.members.values()))
+
+def fingerprint(members: Mapping[str, Member]) -> int:
+    """Return a hash of a file's arrays, which tells one save from another."""
+    return digest(sorted(member.crc for name, member in members.items() if name != MANIFEST))
+
+
+def _write_at(file: IO[bytes], offset: int, data: memoryview | bytes) -> None:
+    while data:
+        count = os.pwrite(file.fileno(), data, offset)
+        offset += count
+        data = data[count:]
+
+
+class Writer:
+    """Lays out an archive of arrays with these shapes and dtypes, and writes any part of it.
+
+    Several processes may each have one for the same file. When all entries have been written, one
+    of them calls :meth:`finish`.
+    """
+
+    def __init__(self, arrays: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> None:
+        self._members: dict[str, Member] = {}
+        self._npy_headers: dict[str, bytes] = {}
+        self.size = 0  #: In bytes, without the directory at the end.
+        for name, (shape, dtype) in arrays.items():
+            header = io.BytesIO()
+            fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(header, fields)
+            self._npy_headers[name] = header.getvalue()
+            start = self.size + _LOCAL_HEADER.size + len(f"{name}.npy".encode()) + _LOCAL_SIZES.size
+            data_start = start + header.tell()
+            self.size = data_start + math.prod(shape) * dtype.itemsize
+            self._members[name] = Member(dtype.str, shape, False, start, data_start, self.size, 0)
+        #: For each member, the term of its checksum for what this process has written.
+        self.crc_terms = dict.fromkeys(arrays, 0)
+
+    def write(self, file: IO[bytes], name: str, index: int, data: np.ndarray) -> None:
+        """Write the bytes of consecutive entries of a member, from the flat ``index`` on."""
+        member = self._members[name]
+        offset = member.offset_of(index)
+        self.crc_terms[name] ^= member.crc_term(crc32(data), offset + data.size)
+        _write_at(file, offset, data.data)
+
+    def finish(self, file: IO[bytes], crc_terms: list[int]) -> dict[str, Member]:
+        """Write the headers and the directory. ``crc_terms`` is the XOR of all writers' terms."""
+        members = {}
+        directory = bytearray()
+        offset = 0
+        for (name, member), crc in zip(self._members.items(), crc_terms, strict=True):
+            npy_header, encoded = self._npy_headers[name], f"{name}.npy".encode()
+            crc ^= member.crc_term(crc32(npy_header), member.data_start)
+            size = member.stop - member.start
+            common = *_SETTINGS, crc, _SEE_ZIP64, _SEE_ZIP64, len(encoded)
+
+            local = _LOCAL_HEADER.pack(b"PK\3\4", *common, _LOCAL_SIZES.size) + encoded
+            local += _LOCAL_SIZES.pack(_ZIP64_TAG, _LOCAL_SIZES.size - 4, size, size)
+            _write_at(file, offset, local + npy_header)
+
+            unused = 0, 0, 0, 0  # A comment, a disk's number, and two kinds of attributes.
+            fields = _VERSION, *common, _CENTRAL_SIZES.size, *unused, _SEE_ZIP64
+            directory += _CENTRAL_HEADER.pack(b"PK\1\2", *fields) + encoded
+            directory += _CENTRAL_SIZES.pack(
+                _ZIP64_TAG, _CENTRAL_SIZES.size - 4, size, size, offset
+            )
+            members[name] = member._replace(crc=crc)
+            offset = member.stop
+
+        extent = len(members), len(members), len(directory), self.size
+        end = _END_64.pack(b"PK\6\6", _END_64.size - 12, _VERSION, _VERSION, 0, 0, *extent)
+        end += _END_64_LOCATOR.pack(b"PK\6\7", 0, self.size + len(directory), 1)
+        end += _END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0)
+        _write_at(file, self.size, bytes(directory + end))
+        return members
 
 
 @contextlib.contextmanager
@@ -202,7 +225,7 @@ def read_index(file: IO[bytes], cleanup: contextlib.ExitStack) -> tuple[Index, I
     copy, which lasts until ``cleanup`` ends. The arrays' checksums are not checked here.
     """
     with _errors_are_damage(), zipfile.ZipFile(file) as archive:
-        text = np.load(io.BytesIO(archive.read("manifest.npy")), allow_pickle=False)
+        text = np.load(io.BytesIO(archive.read(f"{MANIFEST}.npy")), allow_pickle=False)
         manifest = json.loads(text.tobytes())
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])
@@ -220,7 +243,7 @@ def read_index(file: IO[bytes], cleanup: contextlib.ExitStack) -> tuple[Index, I
 
 def read_into(file: IO[bytes], offset: int, array: np.ndarray) -> None:
     """Fill a C-contiguous array from the file."""
-    buffer = array.reshape(-1).view(np.uint8).data
+    buffer = array.data.cast("B")
     while buffer:
         count = os.preadv(file.fileno(), [buffer], offset)
         if not count:
@@ -234,8 +257,7 @@ def checksums(
 ) -> np.ndarray:
     """Read one of several equal shares of the file, and return its term of each member's CRC-32.
 
-    A CRC is linear: that of the whole is the XOR of its parts', each moved past the bytes that
-    follow it. So with one share, the results are the members' checksums.
+    With one share, those are the members' checksums.
     """
     members = index.members.values()
     own = even_slice(max((member.stop for member in members), default=0), share, shares)
@@ -248,7 +270,7 @@ def checksums(
             read_into(file, offset, piece)
             crc = crc32(piece, crc)
         if start < stop:
-            terms[number] = crc32_combine(crc, 0, member.stop - stop)
+            terms[number] = member.crc_term(crc, stop)
     return terms
 
 

@@ -1,5 +1,6 @@
 """Boxes of an array, and cutting an array into pieces that bound the memory in use."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -54,6 +55,13 @@ def relative(box: Box, outer: Box) -> Box:
     )
 
 
+def absolute(box: Box, outer: Box) -> Box:
+    """Undo :func:`relative`."""
+    return tuple(
+        slice(a.start + b.start, a.stop + b.start) for a, b in zip(box, outer, strict=True)
+    )
+
+
 def view(array: np.ndarray, box: Box) -> np.ndarray:
     """Return ``array[box]``. It is a view even if the array has no axes."""
     return array[(*box, ...)]
@@ -62,6 +70,36 @@ def view(array: np.ndarray, box: Box) -> np.ndarray:
 def shaped(buffer: np.ndarray, box: Box, dtype: np.dtype) -> np.ndarray:
     """Return the start of a buffer of bytes as an array of the box's shape."""
     return buffer[: size_of(box) * dtype.itemsize].view(dtype).reshape(shape_of(box))
+
+
+def first_index(shape: Sequence[int], box: Box) -> int:
+    """Return the flat index, in C order, of a box's first entry."""
+    index = 0
+    for part, length in zip(box, shape, strict=True):
+        index = index * length + part.start
+    return index
+
+
+def runs(shape: Sequence[int], box: Box) -> tuple[Iterator[int], int]:
+    """Return the flat indices at which a box's contiguous runs start, and their common length.
+
+    In an array of shape (5, 4), the box ``[1:3, 1:4]`` has runs of 3 entries, from 5 and from 9.
+    """
+    if not shape:
+        return iter([0]), 1
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    # A run goes along the last axis of which the box has only a part, and over all later axes.
+    last = max((k for k, length in enumerate(shape_of(box)) if length < shape[k]), default=0)
+    steps = [
+        range(part.start * stride, part.stop * stride, stride)
+        for part, stride in zip(box[:last], strides, strict=False)
+    ]
+
+    # This is lazy, since ``product`` makes tuples of its arguments at once.
+    def starts() -> Iterator[int]:
+        yield from map(sum, itertools.product(*steps, [box[last].start * strides[last]]))
+
+    return starts(), size_of(box[last:])
 
 
 def pieces(shape: Sequence[int], dtype: np.dtype, box: Box | None = None) -> Iterator[Box]:

@@ -19,7 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 from pytensor.compile import SharedVariable
 
 from channel import PlatoonError, Worker
-from platoon_ops.training._checkpoint import boxes, files
+from platoon_ops.training._checkpoint import archive, boxes, files
 from platoon_ops.training._checkpoint.matching import Matcher, Recipe
 from platoon_ops.training._checkpoint.ranks import EXCHANGE_NAME, together
 from platoon_ops.training._checkpoint.reading import Reader
@@ -180,5 +180,5 @@ def load(path: Path, items: Mapping[str, Any], optional: frozenset[str]) -> list
                     "load succeeds."
                 ) from error.__cause__
     if Worker().global_rank == 0:
-        files.remember(path, reader.index.fingerprint)
+        files.remember(path, archive.fingerprint(reader.index.members))
     return warnings

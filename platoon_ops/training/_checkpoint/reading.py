@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from channel import Worker
-from channel.extend import Kind, run_collective, spans_hosts
+from channel.extend import Kind, run_collective
 from platoon_ops.training._checkpoint import archive, boxes, files
 from platoon_ops.training._checkpoint.boxes import Box
 from platoon_ops.training._checkpoint.ranks import (
@@ -19,6 +19,10 @@ from platoon_ops.training._checkpoint.ranks import (
     call_site,
     together,
 )
+
+#: A contiguous run this long is worth a system call of its own. Shorter ones are read together with
+#: what lies between them.
+_LONG_RUN_BYTES = 8 << 10
 
 
 class Copy(NamedTuple):
@@ -46,9 +50,7 @@ class Copy(NamedTuple):
 
 
 def _identity(file: IO[bytes]) -> list[int]:
-    """Numbers that change if the file is another one, or is written to."""
-    status = os.fstat(file.fileno())
-    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns]
+    return files.identity(os.fstat(file.fileno()))
 
 
 class Reader:
@@ -75,10 +77,9 @@ class Reader:
         self.index = archive.Index.from_json(*index_as_json)
 
         has_file = self._rank == 0
-        if not has_file and not spans_hosts():
-            with contextlib.suppress(OSError):
-                self._file = cleanup.enter_context(open(location, "rb"))  # noqa: SIM115
-                has_file = _identity(self._file) == self._identity
+        if not has_file and (file := files.open_on_one_host(location, "rb", cleanup)):
+            self._file = file
+            has_file = _identity(file) == self._identity
         self._all_read = bool(Worker().all_reduce(has_file, "min", name=EXCHANGE_NAME))
 
     def verify(self) -> None:
@@ -111,17 +112,22 @@ class Reader:
             if self._rank == 0 and _identity(self._file) != self._identity:
                 raise ValueError("something wrote to it while it was being read")
 
+    def _read_piece(self, member: archive.Member, piece: Box, data: np.ndarray) -> None:
+        offset = member.offset_of(boxes.first_index(member.stored_shape, piece))
+        archive.read_into(self._file, offset, data)
+
     def _read_directly(self, copy: Copy) -> None:
         member = self.index.members[copy.member]
         dtype = np.dtype(member.dtype)
+        starts, run_length = boxes.runs(member.stored_shape, copy.box)
+        is_long = run_length * dtype.itemsize >= _LONG_RUN_BYTES
+        if is_long and copy.dest.flags.c_contiguous and not copy.adds:
+            for start, run in zip(starts, copy.dest.reshape(-1, run_length), strict=True):
+                archive.read_into(self._file, member.offset_of(start), run)
+            return
         for piece in boxes.pieces(member.stored_shape, dtype, copy.box):
-            if boxes.overlap(piece, copy.box) == piece and not copy.adds:
-                dest = boxes.view(copy.dest, boxes.relative(piece, copy.box))
-                if dest.flags.c_contiguous:
-                    archive.read_into(self._file, member.offset_of(piece), dest)
-                    continue
             data = boxes.shaped(self._buffer, piece, dtype)
-            archive.read_into(self._file, member.offset_of(piece), data)
+            self._read_piece(member, piece, data)
             copy.take(piece, data)
 
     def _read_through_rank_0(self, copies: list[Copy], failures: Failures) -> None:
@@ -140,7 +146,7 @@ class Reader:
                 # A rank that has failed goes on with the broadcasts, which the others expect.
                 if self._rank == 0 and not failures.error:
                     with failures.held_back(), files.naming_the_file(self._path):
-                        archive.read_into(self._file, member.offset_of(piece), data)
+                        self._read_piece(member, piece, data)
                 run_collective(site, [data], out=[data])
                 with failures.held_back():
                     for copy in copies_of[name]:

@@ -1,9 +1,14 @@
-"""Saving: rank 0 gathers each array a piece at a time, in the file's order, and writes it."""
+"""Saving, a piece at a time.
+
+On one host, each rank writes its own blocks into the file. Rank 0 gathers and writes the blocks
+that would take many short writes, such as a few columns of a matrix. It does so for all blocks if
+the ranks are on several hosts, which may share no file system.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -13,8 +18,17 @@ from channel.extend import Kind, run_collective
 from platoon_ops.sharding._annotations import REPLICATED, RESIDUAL
 from platoon_ops.training._checkpoint import archive, boxes, files
 from platoon_ops.training._checkpoint.boxes import Box
-from platoon_ops.training._checkpoint.ranks import Failures, all_gather_each, call_site, together
+from platoon_ops.training._checkpoint.ranks import (
+    EXCHANGE_NAME,
+    Failures,
+    all_gather_each,
+    broadcast_json,
+    call_site,
+    together,
+)
 from platoon_ops.training._checkpoint.state import Part, count_terms, json_array
+
+_LONG_RUN_BYTES = 256 << 10  #: A contiguous run this long is worth a write of its own.
 
 
 class Source(NamedTuple):
@@ -161,6 +175,60 @@ class Gatherer:
         return joined.reshape(-1).view(np.uint8)
 
 
+def _has_long_runs(source: Source) -> bool:
+    """Whether each holder's box is one run in the file, or is made of long ones."""
+    for box in source.holders.values():
+        _, length = boxes.runs(source.shape, box)
+        if length < boxes.size_of(box) and length * source.dtype.itemsize < _LONG_RUN_BYTES:
+            return False
+    return True
+
+
+def _write_own(file: IO[bytes], writer: archive.Writer, source: Source, buffer: np.ndarray) -> None:
+    """Write the box of an array that this rank holds, if it is a holder."""
+    box = source.holders.get(Worker().global_rank)
+    if box is None:
+        return
+    for piece in boxes.pieces(source.value.shape, source.dtype):
+        data = _contiguous(boxes.view(source.value, piece), source.dtype, buffer)
+        starts, length = boxes.runs(source.shape, boxes.absolute(piece, box))
+        for start, run in zip(
+            starts, data.reshape(-1, length * source.dtype.itemsize), strict=True
+        ):
+            writer.write(file, source.name, start, run)
+
+
+def _write_all(
+    path: Path,
+    file: IO[bytes] | None,
+    writer: archive.Writer,
+    sources: list[Source],
+    gatherer: Gatherer,
+) -> None:
+    """Write all arrays' entries. ``file`` is None on a rank that cannot write to it."""
+    all_write = Worker().all_reduce(file is not None, "min", name=EXCHANGE_NAME)
+    direct, gathered = [], []
+    for source in sources:
+        is_direct = (all_write or list(source.holders) == [0]) and _has_long_runs(source)
+        (direct if is_direct else gathered).append(source)
+
+    failures = Failures(path)
+    for source in gathered:
+        for piece in boxes.pieces(source.shape, source.dtype):
+            # After a failure to write, rank 0 still takes the pieces that the others are sending.
+            data = gatherer.gather(source, piece)
+            if file and Worker().global_rank == 0 and not failures.error:
+                with failures.held_back():
+                    writer.write(file, source.name, boxes.first_index(source.shape, piece), data)
+    if file and not failures.error:
+        with failures.held_back():
+            for source in direct:
+                _write_own(file, writer, source, gatherer.packed)
+            if Worker().global_rank != 0:
+                file.close()  # A network file system may report a failure to write only now.
+    failures.raise_on_all()
+
+
 def save(path: Path, parts: list[Part]) -> list[str]:
     """Write all ranks' parts to rank 0's ``path``. Return what the user should be warned of."""
     with together(path):
@@ -169,30 +237,26 @@ def save(path: Path, parts: list[Part]) -> list[str]:
             _check_block(part)
     held = list(map(boxes.from_table, all_gather_each([part.edges for part in parts])))
     warnings = _compare_copies(path, parts, held, gatherer.packed)
-    manifest = json_array(_manifest(parts, held))
+    text = json_array(_manifest(parts, held))
+    sources = [
+        Source(archive.MANIFEST, text.shape, text.dtype, {0: boxes.whole_box(text.shape)}, text)
+    ]
+    for part, all_boxes in zip(parts, held, strict=True):
+        sources += _sources(part, all_boxes)
 
     with contextlib.ExitStack() as cleanup:
         draft = None
         with together(path):
+            writer = archive.Writer({each.name: (each.shape, each.dtype) for each in sources})
             if Worker().global_rank == 0:
-                draft = files.Draft(path, cleanup)
-                draft.writer.begin("manifest", manifest.shape, manifest.dtype)
-                draft.writer.write(manifest.data)
-
-        # After a failure to write, rank 0 still takes the pieces that the others are sending.
-        failures = Failures(path)
-        for part, all_boxes in zip(parts, held, strict=True):
-            for source in _sources(part, all_boxes):
-                if draft and not failures.error:
-                    with failures.held_back():
-                        draft.writer.begin(source.name, source.shape, source.dtype)
-                for piece in boxes.pieces(source.shape, source.dtype):
-                    data = gatherer.gather(source, piece)
-                    if draft and not failures.error:
-                        with failures.held_back():
-                            draft.writer.write(data.data)
-        with failures.held_back(), cleanup:
-            if draft and not failures.error:
-                warnings += draft.commit(gatherer.packed)
-        failures.raise_on_all()
+                draft = files.Draft(path, writer.size, cleanup)
+        location = broadcast_json(draft and str(draft.location))
+        file = draft.file if draft else files.open_on_one_host(location, "r+b", cleanup)
+        _write_all(path, file, writer, sources, gatherer)
+        own_terms = np.array(list(writer.crc_terms.values()), np.uint32)
+        all_terms = Worker().gather(own_terms, name=EXCHANGE_NAME)
+        with together(path), cleanup:
+            if draft:
+                members = writer.finish(draft.file, np.bitwise_xor.reduce(all_terms).tolist())
+                warnings += draft.commit(archive.fingerprint(members))
     return warnings
