@@ -28,6 +28,8 @@ def main():
         for name in ("collectives.py", "under_jax.py"):
             subprocess.run([*launcher, HERE / name], check=True)
         subprocess.run([*launcher[:-1], "8", HERE / "collectives.py", *CROWDED], check=True)
+    launcher = [sys.executable, "-m", "channel.launcher", "-n", "4"]
+    subprocess.run([*launcher, HERE / "checkpoint.py"], check=True)
     for name in PLAIN:
         subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
 

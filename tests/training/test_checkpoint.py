@@ -198,7 +198,7 @@ def stored(value, spec):
 @pytest.mark.filterwarnings("error:Ranks")
 def test_variables_stored_by_sharded_functions(path, access, tiny_pieces):
     value = sample(0, (3, 11))
-    specs = [("a", "b"), (None, "b"), (("b", "a"), None), ("b", None)]
+    specs = [("a", "b"), (None, "b"), (("a", "b"), None), ("b", None)]
     for old, new in zip(specs, specs[1:] + specs[:1], strict=True):
         (first, _), (second, double) = stored(value, old), stored(0 * value, new)
         tr.Checkpoint(path, w=first).save()

@@ -1,7 +1,8 @@
 """Checkpoints. ``api`` has the class that users call, and the other modules do its work.
 
-``state`` finds what this rank holds, and ``saving`` and ``loading`` move it between the ranks and
-the file, a piece at a time. ``archive`` is the file's format, and ``files`` its place in a folder.
+``state`` finds what this rank holds, and ``saving`` writes it. ``loading`` has ``matching`` say
+which entries a rank wants, and ``reading`` fetch them. ``archive`` is the file's format, and
+``files`` its place in a folder.
 """
 
 from platoon_ops.training._checkpoint.api import Checkpoint

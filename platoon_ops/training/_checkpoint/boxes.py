@@ -64,7 +64,7 @@ def absolute(box: Box, outer: Box) -> Box:
 
 def view(array: np.ndarray, box: Box) -> np.ndarray:
     """Return ``array[box]``. It is a view even if the array has no axes."""
-    return array[(*box, ...)]
+    return array[box] if box else array
 
 
 def shaped(buffer: np.ndarray, box: Box, dtype: np.dtype) -> np.ndarray:
@@ -85,6 +85,8 @@ def runs(shape: Sequence[int], box: Box) -> tuple[Iterator[int], int]:
 
     In an array of shape (5, 4), the box ``[1:3, 1:4]`` has runs of 3 entries, from 5 and from 9.
     """
+    if not size_of(box):
+        return iter([]), 0
     if not shape:
         return iter([0]), 1
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

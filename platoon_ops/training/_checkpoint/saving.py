@@ -207,10 +207,13 @@ def _write_all(
 ) -> None:
     """Write all arrays' entries. ``file`` is None on a rank that cannot write to it."""
     all_write = Worker().all_reduce(file is not None, "min", name=EXCHANGE_NAME)
-    direct, gathered = [], []
+    direct: list[Source] = []
+    gathered: list[Source] = []
     for source in sources:
-        is_direct = (all_write or list(source.holders) == [0]) and _has_long_runs(source)
-        (direct if is_direct else gathered).append(source)
+        if (all_write or list(source.holders) == [0]) and _has_long_runs(source):
+            direct.append(source)
+        else:
+            gathered.append(source)
 
     failures = Failures(path)
     for source in gathered:
@@ -237,7 +240,8 @@ def save(path: Path, parts: list[Part]) -> list[str]:
             _check_block(part)
     held = list(map(boxes.from_table, all_gather_each([part.edges for part in parts])))
     warnings = _compare_copies(path, parts, held, gatherer.packed)
-    text = json_array(_manifest(parts, held))
+    # Its length decides where every array lies, so all ranks take the very same text.
+    text = json_array(broadcast_json(_manifest(parts, held)))
     sources = [
         Source(archive.MANIFEST, text.shape, text.dtype, {0: boxes.whole_box(text.shape)}, text)
     ]
