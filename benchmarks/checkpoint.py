@@ -1,16 +1,20 @@
 """The memory and time of a checkpoint, against ``numpy.save`` and ``numpy.load`` of the same bytes.
 
-Run it on ranks: ``platoon-launcher -n 4 benchmarks/checkpoint.py``. It needs five times
-``--megabytes`` of disk in ``--folder``, and up to twelve times that of memory and page cache.
+Run it on ranks: ``platoon-launcher -n 4 benchmarks/checkpoint.py``. It needs four times
+``--megabytes`` of disk in ``--folder``, and seven times that of memory and page cache. Replicated
+state takes twice as much memory, and is measured only if ``--states`` names it.
 
 NumPy's side is rank 0 alone, with the whole state as one array. It overwrites its last file, as
 the checkpoint replaces its own, and saves both with ``fsync``, as the checkpoint does, and without.
 All dirty pages are flushed before each timing. A warm load finds its file in the page cache; for a
 cold one it has been dropped from there. For replicated state, every rank runs ``numpy.load``, since
-every rank needs the array. Contenders take turns, and a ratio is the median of the rounds' ratios.
+every rank needs the array. Before each timing, as much memory as NumPy will need is touched and
+freed, since a virtual machine can take seconds to get unused memory back from its host. Contenders
+take turns, and a ratio is the median of the rounds' ratios.
 """
 
 import argparse
+import functools
 import os
 import shutil
 import tempfile
@@ -61,13 +65,15 @@ STATES = {
 }
 
 
-def measure(call, evict=None):
+def measure_call(call, touched_bytes, evict=None):
     """The seconds of a call on the slowest rank, and the most memory that it adds to a rank."""
     if RANK == 0:
         os.sync()
         if evict:
             with open(evict, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    WORKER.barrier()
+    np.ones(touched_bytes, np.uint8)
     WORKER.barrier()
     forget_peak()
     before, start = memory(), time.perf_counter()
@@ -80,6 +86,8 @@ def compare(name, shape, folder, rounds):
     checkpoint = training.Checkpoint(folder / "state.npz", state=STATES[name](shape))
     peer_path = folder / "peer.npy"
     array = whole(shape).copy() if RANK == 0 else None
+    loads_here = RANK == 0 or name == "replicated"
+    measure = functools.partial(measure_call, touched_bytes=loads_here * whole(shape).nbytes)
 
     def numpy_save(sync):
         if RANK == 0:
@@ -90,7 +98,7 @@ def compare(name, shape, folder, rounds):
                     os.fsync(file.fileno())
 
     def numpy_load():
-        if RANK == 0 or name == "replicated":
+        if loads_here:
             np.load(peer_path)
 
     def one_round():
@@ -122,8 +130,8 @@ def compare(name, shape, folder, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=2048)
-    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:-1])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     args = parser.parse_args()
     shape = (args.megabytes << 20) // (4 * COLUMNS), COLUMNS

@@ -192,9 +192,8 @@ def _write_own(file: IO[bytes], writer: archive.Writer, source: Source, buffer: 
     for piece in boxes.pieces(source.value.shape, source.dtype):
         data = _contiguous(boxes.view(source.value, piece), source.dtype, buffer)
         starts, length = boxes.runs(source.shape, boxes.absolute(piece, box))
-        for start, run in zip(
-            starts, data.reshape(-1, length * source.dtype.itemsize), strict=True
-        ):
+        runs = data.reshape(-1, length * source.dtype.itemsize)
+        for start, run in zip(starts, runs, strict=True):
             writer.write(file, source.name, start, run)
 
 
