@@ -32,7 +32,7 @@ from platoon_ops.training._checkpoint.boxes import PIECE_BYTES
 T = TypeVar("T")
 
 _ABANDONED_SECONDS = 3600  #: Nobody is writing a draft that has not changed for this long.
-_SYNC_SECONDS = 0.02  #: The pause between two syncs of a draft that is being written.
+_SYNC_SECONDS = 0.1  #: The pause between two syncs of a draft that is being written.
 _KEEP_SIZE = 1  #: Linux's ``FALLOC_FL_KEEP_SIZE``.
 
 #: For each file, the fingerprint of what this process last saved or loaded there.
