@@ -45,8 +45,9 @@ def example_step(x: np.ndarray, y: np.ndarray, communicate: bool) -> Step:
 
 def convnet_step(x: np.ndarray, y: np.ndarray) -> Step:
     import convnet
+    import networks
 
-    step = convnet.compile_step(convnet.make_parameters(1, 28, 16, seed=0), None)[0]
+    step = convnet.compile_step(networks.Small(1, 28, 16, seed=0), None)[0]
     return lambda: step(x, y, RATE)
 
 

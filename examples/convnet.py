@@ -1,6 +1,7 @@
 """Train a convolutional network on several ranks, with compressed gradients.
 
     platoon-launcher -n 2 examples/convnet.py --method top-k --parameter 0.01
+    platoon-launcher -n 2 examples/convnet.py --network resnet9 --width 8 --draw
     platoon-launcher -n 2 --restarts 3 examples/convnet.py --cifar10 cifar-10-binary.tar.gz
 
 It writes epochs.csv, accuracy.png and a checkpoint to --out, and resumes from there.
@@ -23,6 +24,7 @@ import reports
 from channel import PlatoonError, Worker
 from labelled_images import DataError, load_cifar10, load_digits, load_mnist
 from mlp import at_least, in_batches, own_share, summed_loss
+from networks import CLASSES, NETWORKS
 from platoon_ops import training
 
 #: name: (compressor, its default parameter)
@@ -48,7 +50,7 @@ COLUMNS = [
     "test accuracy",
 ]
 SUMMED = slice(2, 6)  #: The columns that add up over an epoch's steps.
-CLASSES, MOMENTUM = 10, 0.9
+MOMENTUM = np.float32(0.9)
 
 
 def make_compressor(method, parameter=None, **options):
@@ -62,51 +64,31 @@ def make_compressor(method, parameter=None, **options):
     return kind(default if parameter is None else type(default)(parameter), **options)
 
 
-def make_parameters(channels, side, width, seed):
-    """Two convolutions, each pooled, and two dense layers; weights and biases alternate."""
-    rng = np.random.default_rng(seed)
-    shapes = [(width, channels, 3, 3), (2 * width, width, 3, 3)]
-    shapes += [(8 * width, 2 * width * (side // 4) ** 2), (CLASSES, 8 * width)]
-    values = []
-    for shape in shapes:
-        values += [rng.normal(0, math.sqrt(2 / math.prod(shape[1:])), shape), np.zeros(shape[0])]
-    values[-2] /= 4
-    return [pytensor.shared(value.astype("float32"), shape=value.shape) for value in values]
-
-
-def forward(params, x):
-    def rectified(x):
-        return pt.switch(x > 0, x, 0)
-
-    # Pooling commutes with the bias and the rectifier, which then have a quarter of the work.
-    for filters, biases in (params[0:2], params[2:4]):
-        x = rectified(
-            training.max_pool(training.conv(x, filters, padding=1), 2) + biases[:, None, None]
-        )
-    hidden = rectified(x.reshape((x.shape[0], params[4].type.shape[1])) @ params[4].T + params[5])
-    return hidden @ params[6].T + params[7]
-
-
-def scores(params):
-    """The inputs, and the summed loss and number of hits."""
+def scores(network, learning):
+    """The inputs, the summed loss and number of hits, and the updates of the running statistics."""
     x, y = pt.ftensor4("x"), pt.lvector("y")
-    logits = pt.specify_shape(forward(params, x), (None, CLASSES))
-    return [x, y], [summed_loss(logits, y), pt.eq(logits.argmax(1), y).sum()]
+    logits, updates = network(x, learning=learning)
+    logits = pt.specify_shape(logits, (None, CLASSES))
+    return [x, y], [summed_loss(logits, y), pt.eq(logits.argmax(1), y).sum()], updates
 
 
-def compile_step(params, compressor):
+def compile_step(network, compressor):
     """``step(x, y, rate)`` by SGD with momentum, and the updates of all that it changes."""
-    (x, y), totals = scores(params)
+    (x, y), totals, statistics = scores(network, learning=True)
     rate, rows = pt.fscalar("rate"), y.shape[0].astype("float32")
-    grads = pytensor.grad(totals[0] / rows, params)
+    grads = pytensor.grad(totals[0] / rows, network.params)
     grads, updates = training.average_gradients(grads, compressor, weight=rows)
-    for param, grad in zip(params, grads, strict=True):
+    for param, grad in zip(network.params, grads, strict=True):
+        # All ranks hold the parameters, so their decay need not be sent, or lost in compression.
+        if network.WEIGHT_DECAY:
+            grad = grad + np.float32(network.WEIGHT_DECAY) * param
         velocity = pytensor.shared(np.zeros(param.type.shape, "float32"), shape=param.type.shape)
-        moved = np.float32(MOMENTUM) * velocity + grad
-        updates += [(velocity, moved), (param, param - rate * moved)]
-    return pytensor.function(
-        [x, y, rate], totals, updates=updates, allow_input_downcast=True
-    ), updates
+        moved = MOMENTUM * velocity + grad
+        direction = grad + MOMENTUM * moved if network.NESTEROV else moved
+        updates += [(velocity, moved), (param, param - rate * direction)]
+    updates += statistics
+    step = pytensor.function([x, y, rate], totals, updates=updates, allow_input_downcast=True)
+    return step, updates
 
 
 def augment(images, rng):
@@ -126,11 +108,23 @@ def augment(images, rng):
     return result
 
 
+def fingerprint(args):
+    """A checksum of the settings that a resumed run must share with the saved one."""
+    settings = {name: value for name, value in vars(args).items() if name not in ("out", "draw")}
+    # The checkpoints of release 0.1.0 do not know these two, and stand for their defaults.
+    for name, default in (("network", "small"), ("no_augment", False)):
+        if settings[name] == default:
+            del settings[name]
+    return zlib.crc32(repr(settings).encode())
+
+
 def train(args, compressor, data, test, channels):
     worker = Worker()
     if worker.device.startswith("cuda"):
         pytensor.config.mode = "JAX"
     side = math.isqrt(data.pixels.shape[1] // channels)
+    if side < (least := NETWORKS[args.network].LEAST_SIDE):
+        raise DataError(f"{args.network} needs images with a side of {least} or more, not {side}")
 
     def images(source, rows):
         x, y = source.batch(rows, "float32")
@@ -138,15 +132,16 @@ def train(args, compressor, data, test, channels):
 
     sample = images(data, np.arange(min(len(data), 5000)))[0]
     mean, spread = (f(sample, (0, 2, 3), keepdims=True) for f in (np.mean, np.std))
-    params = make_parameters(channels, side, args.width, args.seed)
-    (step, state), score = compile_step(params, compressor), pytensor.function(*scores(params))
+    network = NETWORKS[args.network](channels, side, args.width, args.seed)
+    step, state = compile_step(network, compressor)
+    inputs, test_scores, _ = scores(network, learning=False)
+    score = pytensor.function(inputs, test_scores)
     step(*images(data, np.arange(0)), 0)  # Numba compiles here, which is no training time.
     batches = training.Batches(len(data), args.batch, seed=args.seed)
     rng = np.random.default_rng([args.seed, worker.global_rank])
     schedule = training.PiecewiseLinear([0, args.epochs / 5, args.epochs], [0, args.rate, 0])
     history = pytensor.shared(np.zeros((0, len(COLUMNS))))
-    settings = {name: value for name, value in vars(args).items() if name not in ("out", "draw")}
-    ours = zlib.crc32(repr(settings).encode())
+    ours = fingerprint(args)
     run = pytensor.shared(ours)
     checkpoint = training.Checkpoint(
         args.out / "checkpoint.npz", state=state, batches=batches, rng=rng, history=history, run=run
@@ -160,7 +155,7 @@ def train(args, compressor, data, test, channels):
         print(f"Resuming after epoch {batches.progress:.4g}, from {checkpoint.path}")
     table = reports.Table(COLUMNS, args.out, finished, silent=worker.global_rank > 0)
     if args.draw and worker.global_rank == 0:
-        reports.draw_graph(step, args.out / "graph.dot")
+        reports.draw_graph(step, network.layers, args.out / "graph.dot")
 
     # The handler only takes a note: saving is collective, so all ranks must do it at one step.
     signals = []
@@ -174,7 +169,8 @@ def train(args, compressor, data, test, channels):
             worker.counters(reset=True)
             x, y = images(data, rows)
             rate = schedule(batches.progress - 0.5 / len(batches))
-            loss, hits = step(augment((x - mean) / spread, rng), y, rate)
+            x = (x - mean) / spread
+            loss, hits = step(x if args.no_augment else augment(x, rng), y, rate)
             sent = sum(traffic.bytes for traffic in worker.counters().values())
             own = [time.perf_counter() - start, sent / 1e6, loss, hits, len(signals)]
             *sums, stop = worker.all_reduce(np.array(own, float))
@@ -186,6 +182,8 @@ def train(args, compressor, data, test, channels):
             row[SUMMED] = totals
             history.set_value(np.vstack([table.rows, row]))
         else:
+            # Each rank has running statistics of its own. All test the model that rank 0 has.
+            training.broadcast_parameters(network.statistics)
             test_totals = np.zeros(2)
             for rows in in_batches(own_share(np.arange(len(test)), worker), 500):
                 x, y = images(test, rows)
@@ -219,14 +217,15 @@ def main():
     add("--granularity", choices=["layerwise", "entire-model"], default="layerwise")
     add("--epochs", type=count, default=12)
     add("--batch", type=count, default=128, help="rows a step, over all ranks")
-    add("--width", type=count, default=16, help="filters of the first layer")
+    add("--network", choices=NETWORKS, default="small")
+    add("--width", type=count, help="filters of the first layer (default: 16, or 64 in resnet9)")
+    add("--no-augment", action="store_true", help="do not crop, flip and cut the images")
     add("--rate", type=float, default=0.05, help="the peak of the learning rate")
     add("--seed", type=at_least(0), default=0)
     add("--out", type=Path, default=Path("convnet-out"), metavar="DIR")
-    add(
-        "--draw", action="store_true", help="write the step as graph.dot, with its exchanges marked"
-    )
+    add("--draw", action="store_true", help="write the step as graph.dot, grouped by layer")
     args = parser.parse_args()
+    args.width = args.width or NETWORKS[args.network].WIDTH
     try:
         compressor = make_compressor(args.method, args.parameter, granularity=args.granularity)
     except ValueError as error:

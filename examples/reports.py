@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import numpy as np
+from pytensor.graph.traversal import ancestors
 
 
 class Table:
@@ -48,14 +49,49 @@ class Table:
         figure.savefig(self.folder / "accuracy.png", dpi=120)
 
 
-def draw_graph(function, path):
-    """Write Graphviz source, and an SVG beside it if Graphviz is installed."""
+def layer_of_nodes(function, layers):
+    """The index in ``layers`` of each node of a compiled training step that belongs to one.
+
+    Rewriting does not keep track of layers, so they are worked out from the graph. A node that
+    reads a layer's variables is in that layer. Any other goes with its inputs: in the forward pass
+    with the last of their layers, and after it with the first. An exchange is in none.
+    """
+    graph = function.maker.fgraph
+    index_of = {variable: index for index, layer in enumerate(layers) for variable in layer}
+    owners = {
+        inner: index_of[given.variable]
+        for inner, given in zip(graph.inputs, function.maker.inputs, strict=True)
+        if given.variable in index_of
+    }
+    forward = {x.owner for x in ancestors(graph.outputs[: len(function.outputs)])}
+    found = {}
+    for node in graph.toposort():
+        read = [owners[x] for x in node.inputs if x in owners]
+        # A scalar, such as the batch's length, is computed once for all layers.
+        inherited = [
+            found[x.owner] for x in node.inputs if x.owner in found and getattr(x.type, "ndim", 0)
+        ]
+        if (read or inherited) and not hasattr(node.op, "exchange"):
+            found[node] = (max if node in forward else min)(read or inherited)
+    return found
+
+
+def draw_graph(function, layers, path):
+    """Write Graphviz source, and an SVG beside it if Graphviz is installed.
+
+    ``layers`` has the shared variables of each layer by its name. Each layer's nodes get a frame,
+    and the exchanges are orange.
+    """
     nodes = {node: index for index, node in enumerate(function.maker.fgraph.toposort())}
     lines = ["digraph {", "node [shape=box]"]
     for node, index in nodes.items():
         mark = ", style=filled, fillcolor=orange" if hasattr(node.op, "exchange") else ""
         lines.append(f"{index} [label={json.dumps(str(node.op)[:50])}{mark}]")
         lines += [f"{nodes[x.owner]} -> {index}" for x in node.inputs if x.owner]
+    layer_of = layer_of_nodes(function, layers.values())
+    for layer, name in enumerate(layers):
+        members = " ".join(str(nodes[node]) for node in layer_of if layer_of[node] == layer)
+        lines.append(f"subgraph cluster_{layer} {{ label={json.dumps(name)}; {members} }}")
     path.write_text("\n".join([*lines, "}\n"]))
     if shutil.which("dot"):
         subprocess.run(["dot", "-Tsvg", "-O", path.resolve()], check=True)

@@ -1,1 +1,1 @@
-"""Convolution and pooling on one rank. :mod:`platoon_ops.training` exports them."""
+"""Convolution and pooling, which :mod:`platoon_ops.training` exports, and batch norm's moments."""

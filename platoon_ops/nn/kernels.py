@@ -257,18 +257,25 @@ def find_maxima(x: Array, window: Ints, geometry: tuple[Ints, ...]) -> Array:
 
     planes = len(x) * x.shape[1]
     indices = np.empty((planes, points), np.int32)
-    best = np.empty(points, x.dtype)
+    best, values = np.empty(points, x.dtype), np.empty(points, x.dtype)
     images = x.reshape(planes, x.size // max(planes, 1))
     for plane in range(planes):
         image, found = images[plane], indices[plane]
-        for tap in range(taps):
+        for point in range(points):
+            found[point] = sources[0, point]
+            best[point] = image[_UNSIGNED(sources[0, point])]
+        for tap in range(1, taps):
+            places = sources[tap]
             for point in range(points):
-                at = sources[tap, point]
-                value, old = image[_UNSIGNED(at)], best[point]
-                # This is written without branches, which the data would make unpredictable.
-                wins = (tap == 0) | (value > old) | (value != value)
-                best[point] = value if wins else old
-                found[point] = at if wins else found[point]
+                values[point] = image[_UNSIGNED(places[point])]
+            # With the gather apart, and all four reads before the choice, this loop is vectorised.
+            # Otherwise it has branches, which the data makes unpredictable.
+            for point in range(points):
+                value, place = values[point], places[point]
+                old_value, old_place = best[point], found[point]
+                wins = (value > old_value) | (value != value)
+                best[point] = value if wins else old_value
+                found[point] = place if wins else old_place
     return indices.reshape(shape)
 
 

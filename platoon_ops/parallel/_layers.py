@@ -11,8 +11,15 @@ from pytensor.compile import SharedVariable
 from channel.extend import integer
 from platoon_ops.parallel._parameters import Uniform, shared
 from platoon_ops.parallel._products import conv, linear
-from platoon_ops.parallel._statistics import as_batch, batch_norm, channel_moments
+from platoon_ops.parallel._statistics import (
+    Over,
+    as_batch,
+    batch_norm,
+    channel_moments,
+    check_over,
+)
 from platoon_ops.parallel._tensor import DistributedTensor
+from platoon_ops.sharding._annotations import RESIDUAL, marked
 from platoon_ops.sharding._partition import Partition, as_partition
 
 
@@ -177,9 +184,10 @@ class Conv(_Weighted):
 class BatchNorm:
     """A batch normalisation layer: :func:`batch_norm` with its own parameters and statistics.
 
-    It has a ``scale`` and a ``shift``, and a running ``mean`` and ``variance``, all replicated. A
-    call normalises with the batch's statistics, or with the running ones if ``training=False``.
-    It takes a distributed or an ordinary tensor, and returns the same kind.
+    It has a ``scale`` and a ``shift``, and a running ``mean`` and ``variance``. A call
+    normalises with the batch's statistics, or with the running ones if ``training=False``. It takes
+    a distributed or an ordinary tensor, and returns the same kind. An empty batch leaves the
+    running statistics as they are.
 
     Parameters
     ----------
@@ -190,6 +198,11 @@ class BatchNorm:
         It is added to the variance.
     dtype : str, optional
         By default, PyTensor's ``floatX``.
+    over : "rank", "all" or Group, optional
+        Pass it if each rank calls the layer on an ordinary tensor of its own rows. It names the
+        ranks whose rows make up the batch, as for :func:`batch_norm`. With "rank" or a group, the
+        running statistics differ between the ranks, so a checkpoint saves each rank's; on another
+        number of ranks, all get their mean. Otherwise they are replicated.
 
     Attributes
     ----------
@@ -213,6 +226,7 @@ class BatchNorm:
     """
 
     __module__ = "platoon_ops.parallel"
+    _over: Over = None  # A layer that an earlier release pickled has none of its own.
 
     def __init__(
         self,
@@ -221,6 +235,7 @@ class BatchNorm:
         momentum: float = 0.1,
         epsilon: float = 1e-5,
         dtype: str | None = None,
+        over: Over = None,
     ) -> None:
         dtype = dtype or pytensor.config.floatX
         self.scale = _replicated(np.ones(channels, dtype), "scale")
@@ -230,17 +245,22 @@ class BatchNorm:
         self.parameters = [self.scale, self.shift]
         self.updates: list[tuple[Any, Any]] = []
         self._momentum, self._epsilon = momentum, epsilon
+        self._over = check_over(over)
+        if over not in (None, "all"):
+            # With per_rank, a rank that joins a resumed run would evaluate with the initial values.
+            marked(self.mean, RESIDUAL)
+            marked(self.variance, RESIDUAL)
 
     def __call__(self, d: Any, *, training: bool = True) -> Any:
         d = as_batch(d)
-        moments = self.mean, self.variance
+        mean, variance = self.mean, self.variance
         if training:
-            moments = channel_moments(d)
-            mean, variance = moments
-            count = pt.cast(math.prod((d.shape[0], *d.shape[2:])), variance.dtype)
+            count, mean, variance = channel_moments(d, self._over)
             unbiased_variance = variance * count / pt.maximum(count - 1, 1)
+            momentum = pt.switch(count > 0, self._momentum, 0)
             pairs = [(self.mean, mean), (self.variance, unbiased_variance)]
             self.updates = [
-                (old, pt.cast(old + self._momentum * (new - old), old.dtype)) for old, new in pairs
+                (old, pt.cast(old + momentum * (new - old), old.dtype)) for old, new in pairs
             ]
+        moments = mean, variance
         return batch_norm(d, self.scale, self.shift, epsilon=self._epsilon, moments=moments)

@@ -1,13 +1,15 @@
 """Batch normalisation and losses, whose means run over all ranks' entries."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
+from channel import Group
+from platoon_ops.nn.moments import Moments, pooled
 from platoon_ops.parallel._tensor import (
     DistributedTensor,
     as_distributed,
@@ -17,6 +19,8 @@ from platoon_ops.parallel._tensor import (
 )
 from platoon_ops.sharding._layout import Axis, Layout, lengths_of
 from platoon_ops.sharding._partition import Partition
+
+Over = Group | Literal["rank", "all"] | None
 
 
 def _with_channels(d: Any, caller: str) -> DistributedTensor:
@@ -48,11 +52,30 @@ def _per_channel(d: Any, vector: Any) -> Any:
     return vector[(slice(None), *[None] * (d.ndim - 2))]
 
 
-def channel_moments(d: Any) -> tuple[Variable, Variable]:
-    """Return each channel's mean and biased variance over the whole tensor, replicated."""
+def check_over(over: Over) -> Over:
+    """Return the argument that says which ranks' rows make up a batch, if it is valid."""
+    if not isinstance(over, Group) and over not in (None, "rank", "all"):
+        raise ValueError(f'over must be "rank", "all", a Group or None, not {over!r}.')
+    return over
+
+
+def channel_moments(d: Any, over: Over) -> Moments:
+    """Return the moments of the batch. Those of a distributed tensor are replicated."""
+    if over is not None and isinstance(d, DistributedTensor):
+        raise ValueError(
+            f"over= is for an ordinary tensor of this rank's own rows. Pass the local of {d}, or "
+            "leave over= out to use the statistics of the whole tensor."
+        )
+    if d.dtype not in ("float32", "float64"):  # Sums and counts would overflow float16.
+        d = d.astype("float32" if d.dtype == "float16" else "float64")
     axes = 0, *range(2, d.ndim)
-    mean = d.mean(axes)
-    return mean, ((d - _per_channel(d, mean)) ** 2).mean(axes)
+    count = pt.cast(math.prod(d.shape[axis] for axis in axes), d.dtype)
+    divisor = pt.maximum(count, 1)
+    mean = d.sum(axes) / divisor
+    moments = Moments(count, mean, ((d - _per_channel(d, mean)) ** 2).sum(axes) / divisor)
+    if isinstance(over, Group):
+        return pooled(moments, over)
+    return pooled(moments, None) if over == "all" else moments
 
 
 def batch_norm(
@@ -62,18 +85,24 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     moments: tuple[Any, Any] | None = None,
+    over: Over = None,
 ) -> Any:
     """Normalise each channel with the statistics of the whole batch, then scale and shift it.
 
     Parameters
     ----------
     d : tensor of (batch, channels, …)
-        If it is an ordinary tensor, so is the result, and nothing is sent.
+        If it is an ordinary tensor, so is the result.
     scale, shift : tensor of (channels,), optional
     epsilon : float
         It is added to the variance.
     moments : pair of tensors of (channels,), optional
         A mean and a variance to use in place of the batch's.
+    over : "rank", "all" or Group, optional
+        For data parallelism, where ``d`` is an ordinary tensor of this rank's own rows: the ranks
+        whose rows make up the batch. With "rank", as by default, nothing is sent. Otherwise the
+        moments take one exchange forward and one backward. The gradients stay each rank's own,
+        for :func:`~platoon_ops.training.average_gradients` to average and compress.
 
     Examples
     --------
@@ -82,9 +111,14 @@ def batch_norm(
     >>> par.assemble(par.batch_norm(d)).eval().round(3)
     array([[-1.],
            [ 1.]])
+    >>> par.batch_norm(d.local, over="all").eval().round(3)  # rank 0's sample
+    array([[-1.]])
     """
-    d = as_batch(d)
-    mean, variance = (_per_channel(d, x) for x in moments or channel_moments(d))
+    d, over = as_batch(d), check_over(over)
+    if moments is None:
+        batch = channel_moments(d, over)
+        moments = batch.mean, batch.variance
+    mean, variance = (_per_channel(d, x) for x in moments)
     factor = (variance + np.array(epsilon, np.result_type(variance.dtype, "float32"))) ** -0.5
     y = (d - mean) * factor
     if scale is not None:  # Scaling the factor would move it to the scale's ranks and back.

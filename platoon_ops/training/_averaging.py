@@ -17,6 +17,7 @@ from platoon_ops.ops.nonblocking import start_all_reduce, wait
 from platoon_ops.ops.numba_op import NumbaOp
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.sharding._annotations import RESIDUAL, Block, block_of, layout_of, marked
+from platoon_ops.training._batch_norm_weights import ready_for_weight
 from platoon_ops.training._compression import numba_dense
 from platoon_ops.training._compression.compressors import CompressionContext, Compressor
 
@@ -160,7 +161,7 @@ def average_gradients(
         if weight.ndim:
             raise TypeError("weight must be a scalar.")
         share = weight / all_reduce(weight, "mean", group=group, name="weight")
-        weighted = [_scaled(gradient, weight, share) for gradient in gradients]
+        weighted = [_scaled(g, weight, share) for g in ready_for_weight(gradients, weight)]
     means, updates = _average(weighted, compressor, group, bucket_bytes, overlap)
     note_average(gradients, means, group, is_compressed=compressor is not None)
     return means, updates
@@ -266,6 +267,7 @@ class Accumulator:
             The batch's weight in the mean, usually its number of rows. It may be 0.
         """
         weight = pt.as_tensor_variable(weight).astype("float64")
+        grads = ready_for_weight(list(map(pt.as_tensor_variable, grads)), weight)
         updates = [
             (total, total + _scaled(gradient, weight, weight))
             for total, gradient in zip(self._sums, grads, strict=True)

@@ -1,18 +1,25 @@
-"""The convolutional example: its CIFAR-10 reader, and a run that is killed and restarted."""
+"""The convolutional example: its CIFAR-10 reader, ResNet-9, and runs that are stopped."""
 
 import csv
 import os
 import pickle
 import random
+import re
 import signal
 import tarfile
 import time
 
 import numpy as np
+import pytensor
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
+import convnet
+import networks
+import reports
 from jobs import LAUNCHER, ROOT, Job, succeeded
 from labelled_images import DataError, load_cifar10
+from linkers import PYTHON
 from preemption import signal_launcher
 
 EXAMPLE = ROOT / "examples" / "convnet.py"
@@ -45,6 +52,71 @@ def test_cifar10_as_distributed(tmp_path, binary):
     victim.unlink()
     with pytest.raises(DataError, match="has no data_batch_3"):
         load_cifar10(folder)
+
+
+def resnet9_loss(params, x, y):
+    """ResNet-9's mean loss in NumPy. As is usual, the rectifier comes before the pooling."""
+    params = iter(params)
+
+    def block(x):
+        padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+        x = np.einsum(
+            "bchwij,fcij->bhwf", sliding_window_view(padded, (3, 3), (2, 3)), next(params)
+        )
+        x = (x - x.mean((0, 1, 2))) / np.sqrt(x.var((0, 1, 2)) + 1e-5)
+        return np.maximum(x * next(params) + next(params), 0).transpose(0, 3, 1, 2)
+
+    def pool(x):
+        return sliding_window_view(x, (2, 2), (2, 3))[:, :, ::2, ::2].max((4, 5))
+
+    x = pool(block(block(x)))
+    x = x + block(block(x))
+    x = pool(block(pool(block(x))))
+    x = x + block(block(x))
+    logits = x.max((2, 3)) @ next(params).T / 8
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(y)), y])
+
+
+def test_resnet9_has_the_usual_size():
+    network = networks.ResNet9(3, 32, networks.ResNet9.WIDTH, seed=0)
+    widths = [block.filters.type.shape[0] for block in network.blocks.values()]
+    assert widths == [64, 128, 128, 128, 256, 512, 512, 512]
+    assert sum(param.get_value().size for param in network.params) == 6_573_120
+
+
+@pytest.mark.extended
+def test_a_step_of_resnet9_and_its_drawing(tmp_path):
+    rng, network = np.random.default_rng(0), networks.ResNet9(2, 16, 2, seed=0)
+    x, y = rng.normal(size=(5, 2, 16, 16)), rng.integers(10, size=5)
+    with pytensor.config.change_flags(mode=PYTHON):
+        step, _ = convnet.compile_step(network, None)
+    start = [param.get_value().astype(float) for param in network.params]
+    assert step(x, y, 1)[0] / 5 == pytest.approx(resnet9_loss(start, x, y), rel=1e-5)
+
+    # From rest, Nesterov's step is 1.9 times the gradient with the decay. Along the weights
+    # themselves, batch norm makes the loss flat, so the decay alone moves the filters that way.
+    moves = [old - new.get_value() for old, new in zip(start, network.params, strict=True)]
+    assert np.vdot(moves[3], start[3]) == pytest.approx(
+        1.9 * 5e-4 * np.vdot(start[3], start[3]), rel=0.02
+    )
+    way = [rng.normal(size=value.shape) for value in start]
+    ahead, behind = (
+        resnet9_loss([value + h * d for value, d in zip(start, way, strict=True)], x, y)
+        for h in (1e-8, -1e-8)
+    )
+    slope = (ahead - behind) / 2e-8 + 5e-4 * sum(map(np.vdot, start, way))
+    assert sum(map(np.vdot, moves, way)) == pytest.approx(1.9 * slope, rel=1e-3)
+
+    reports.draw_graph(step, network.layers, tmp_path / "graph.dot")
+    text = (tmp_path / "graph.dot").read_text()
+    labels = dict(re.findall(r'^(\d+) \[label="(.*?)"', text, re.MULTILINE))
+    frames = dict(re.findall(r'subgraph cluster_\d+ { label="(.*)"; (.*) }', text))
+    assert list(frames) == list(network.layers)
+    for name, block in network.blocks.items():
+        ops = [labels[node] for node in frames[name].split()]
+        assert ops.count("convolve") == ops.count("convolve_to_weights") == 1, name
+        assert "find_maxima" in ops or not block.pooled, name
+        assert not any("AllReduce" in op for op in ops)
 
 
 @pytest.mark.extended

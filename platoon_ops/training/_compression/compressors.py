@@ -4,8 +4,9 @@ With *error feedback*, a rank keeps the part of its gradient that compression dr
 *residual*, and adds it to its next gradient. Nothing is then lost, only delayed.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +42,11 @@ class CompressionContext:
     seed: int
     error_feedback: bool
     updates: list[tuple[Any, Variable]] = field(default_factory=list)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_state(self, value: np.ndarray, role: str) -> Variable:
+        """Return a shared variable with a name of its own, as pytensor-ml demands of all state."""
+        return pytensor.shared(value, f"{role}_{next(self._numbers)}")
 
     def group_size(self) -> Variable:
         """Return the number of ranks that are averaged over, as a symbolic scalar."""
@@ -66,7 +72,7 @@ class CompressionContext:
         empty = np.zeros(0, dtype)
         if not self.error_feedback:
             return empty
-        return marked(pytensor.shared(empty, "residual"), RESIDUAL)
+        return marked(self.new_state(empty, "residual"), RESIDUAL)
 
     def update_residual(self, residual: Variable | np.ndarray, unsent: Variable) -> None:
         """Make ``unsent`` the residual of the next step, if error feedback is on."""
@@ -516,7 +522,7 @@ class PowerSGD(Compressor):
         tensors = [g for g in gradients if g.ndim > 1]
         vectors = [g for g in gradients if g.ndim <= 1]
         residuals = [context.new_residual(g.dtype) for g in tensors]
-        bases = [pytensor.shared(np.zeros((0, 0), g.dtype), "basis") for g in tensors]
+        bases = [context.new_state(np.zeros((0, 0), g.dtype), "basis") for g in tensors]
         if context.group is not None:
             # Q is the same within a group but differs between groups, so it is not replicated.
             bases = list(map(per_rank, bases))
