@@ -49,12 +49,21 @@ class Table:
         figure.savefig(self.folder / "accuracy.png", dpi=120)
 
 
+def is_exchange(node):
+    return hasattr(node.op, "exchange")
+
+
+def is_array(x):
+    return getattr(x.type, "ndim", 0) > 0
+
+
 def layer_of_nodes(function, layers):
     """The index in ``layers`` of each node of a compiled training step that belongs to one.
 
     Rewriting does not keep track of layers, so they are worked out from the graph. A node that
     reads a layer's variables is in that layer. Any other goes with its inputs: in the forward pass
-    with the last of their layers, and after it with the first. An exchange is in none.
+    with the last of their layers, and after it with the first. What is left joins the layer that
+    uses it, if only one does. An exchange is in none.
     """
     graph = function.maker.fgraph
     index_of = {variable: index for index, layer in enumerate(layers) for variable in layer}
@@ -63,16 +72,21 @@ def layer_of_nodes(function, layers):
         for inner, given in zip(graph.inputs, function.maker.inputs, strict=True)
         if given.variable in index_of
     }
-    forward = {x.owner for x in ancestors(graph.outputs[: len(function.outputs)])}
+    nodes = [node for node in graph.toposort() if not is_exchange(node)]
+    # The outputs wait for all exchanges, and so, through those, for the backward pass.
+    received = [x for node in graph.apply_nodes if is_exchange(node) for x in node.outputs]
+    forward = {x.owner for x in ancestors(graph.outputs[: len(function.outputs)], received)}
     found = {}
-    for node in graph.toposort():
+    for node in nodes:
         read = [owners[x] for x in node.inputs if x in owners]
-        # A scalar, such as the batch's length, is computed once for all layers.
-        inherited = [
-            found[x.owner] for x in node.inputs if x.owner in found and getattr(x.type, "ndim", 0)
-        ]
-        if (read or inherited) and not hasattr(node.op, "exchange"):
+        # A scalar, such as the batch's length, may be computed once for all layers.
+        inherited = [found[x.owner] for x in node.inputs if x.owner in found and is_array(x)]
+        if read or inherited:
             found[node] = (max if node in forward else min)(read or inherited)
+    for node in reversed(nodes):
+        served = {found.get(user) for x in node.outputs for user, _ in graph.clients[x]}
+        if node not in found and len(served - {None}) == 1:
+            (found[node],) = served - {None}
     return found
 
 
@@ -85,7 +99,7 @@ def draw_graph(function, layers, path):
     nodes = {node: index for index, node in enumerate(function.maker.fgraph.toposort())}
     lines = ["digraph {", "node [shape=box]"]
     for node, index in nodes.items():
-        mark = ", style=filled, fillcolor=orange" if hasattr(node.op, "exchange") else ""
+        mark = ", style=filled, fillcolor=orange" if is_exchange(node) else ""
         lines.append(f"{index} [label={json.dumps(str(node.op)[:50])}{mark}]")
         lines += [f"{nodes[x.owner]} -> {index}" for x in node.inputs if x.owner]
     layer_of = layer_of_nodes(function, layers.values())

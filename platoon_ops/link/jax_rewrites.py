@@ -10,6 +10,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter
 
 from channel.extend import Purpose
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.generators import SeededGenerator
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.ops.perform_op import PerformOp
 from platoon_ops.ops.redistribute import Redistribute
@@ -43,7 +44,7 @@ class PrepareForJAX(GraphRewriter):
 
     def apply(self, fgraph: FunctionGraph) -> None:
         for node in nodes_within(fgraph):
-            if isinstance(node.op, PerformOp):
+            if isinstance(node.op, PerformOp | SeededGenerator):
                 importlib.import_module("platoon_ops.link.jax")
                 keep_original(fgraph, for_this_rank=True)  # FoldGroupInfo will make it so.
             if isinstance(node.op, ExchangeOp) and _needs_dynamic_shape(node.op, node.inputs):

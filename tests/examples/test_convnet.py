@@ -115,7 +115,7 @@ def test_a_step_of_resnet9_and_its_drawing(tmp_path):
     for name, block in network.blocks.items():
         ops = [labels[node] for node in frames[name].split()]
         assert ops.count("convolve") == ops.count("convolve_to_weights") == 1, name
-        assert "find_maxima" in ops or not block.pooled, name
+        assert {"find_maxima", "take", "put"} <= set(ops) or not block.pooled, name
         assert not any("AllReduce" in op for op in ops)
 
 

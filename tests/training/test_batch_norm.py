@@ -8,6 +8,7 @@ import pytest
 from linkers import PLAIN, run
 from oracle import LAST, WORKER, N, R, assert_same, sample
 from platoon_ops import parallel as par
+from platoon_ops import sharding
 from platoon_ops import training as tr
 
 pytestmark = pytest.mark.world(3, marks=pytest.mark.core)
@@ -148,3 +149,11 @@ def test_bad_arguments():
         par.BatchNorm(2, over=[0, LAST])
     with pytest.raises(ValueError, match="this rank's own rows"):
         par.batch_norm(par.split(np.ones((N, 2)), par.Partition((N, 1))), over="all")
+
+
+def test_in_a_serial_graph_that_is_sharded():
+    layer, x, whole = par.BatchNorm(CHANNELS), pt.dtensor3(), sample(0, (5, CHANNELS, 2))
+    step = sharding.function([x], layer(x), updates=layer.updates, shard={x: 0}, mode=PLAIN)
+    mean, variance = whole.mean((0, 2), keepdims=True), whole.var((0, 2), keepdims=True)
+    assert_same(step(whole), (whole - mean) / np.sqrt(variance + 1e-5))
+    assert_same(layer.mean.get_value(), mean.ravel() / 10)
