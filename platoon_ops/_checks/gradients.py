@@ -225,7 +225,8 @@ def check_reduction(
             trouble = (
                 "is summed over the ranks already, by replicate(...) or a layer of parallel, so "
                 f"{effect[how]}. Use it as it is, or reduce the gradient of each rank's own cost, "
-                "computed from plain tensors without replicate"
+                "computed from plain tensors without replicate, as by training.conv and "
+                "BatchNorm(over=...)"
             )
         else:
             continue

@@ -242,13 +242,17 @@ class Accumulator:
         params = list(params)
         counts = _is_first_of_its_model(params)
 
-        def accumulated(zeros: np.ndarray, block: Block | None) -> Variable:
-            variable = pytensor.shared(zeros, "accumulated", shape=zeros.shape, borrow=True)
+        def accumulated(name: str, zeros: np.ndarray, block: Block | None) -> Variable:
+            variable = pytensor.shared(zeros, name, shape=zeros.shape, borrow=True)
             variable.tag.platoon_partial_sum = PartialSum(block, counts)
             return marked(variable, RESIDUAL)
 
-        self._sums = [accumulated(np.zeros_like(x.get_value()), block_of(x)) for x in params]
-        self._weight = accumulated(np.zeros(()), None)
+        # The names differ, since pytensor-ml refuses two shared variables of one name.
+        self._sums = [
+            accumulated(f"accumulated{k}", np.zeros_like(x.get_value()), block_of(x))
+            for k, x in enumerate(params)
+        ]
+        self._weight = accumulated("accumulated_weight", np.zeros(()), None)
         self.state = [*self._sums, self._weight]
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
