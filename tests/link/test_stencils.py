@@ -48,3 +48,13 @@ def test_writes_equal_numpys():
         f(a, b, 3)
     with pytest.raises(ValueError, match="shape of the slice"):
         f(a, b[:2], 0)
+
+
+def test_the_gradient_of_a_last_state_needs_one_buffer():
+    x = pt.dvector()
+    states = pytensor.scan(pt.sin, outputs_info=[x], n_steps=3, return_updates=False)
+    f, count = with_a_halo([x], [pytensor.grad(states[-1].sum(), x)])
+    a = np.linspace(0, 1, 20)
+    expected = np.cos(a) * np.cos(np.sin(a)) * np.cos(np.sin(np.sin(a)))
+    np.testing.assert_allclose(f(a)[0], expected)
+    assert count <= 3  # The buffer, its last row, and the initial state.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile import optdb
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter
@@ -67,11 +67,46 @@ def _faster_op(node: Apply) -> Op | None:
     return op
 
 
-class WriteByRows(GraphRewriter):
-    """The rewrite. It runs on a scan's step as on the graph around it."""
+def _exchanges_halos(fgraph: FunctionGraph) -> bool:
+    return any(isinstance(node.op, Redistribute) for node in nodes_within(fgraph))
+
+
+def _only_row(y: Variable) -> Variable | None:
+    """Return ``row`` if ``y`` is ``zeros[-1].inc(row)``."""
+    if y.owner is None or type(y.owner.op) is not IncSubtensor or len(y.owner.inputs) != 3:
+        return None
+    zeros, row, index = y.owner.inputs
+    is_last = isinstance(index, Constant) and index.data == -1 and row.ndim == y.ndim - 1
+    if not is_last or len(y.owner.op.idx_list) != 1 or isinstance(y.owner.op.idx_list[0], slice):
+        return None
+    value = zeros.owner.inputs[0] if zeros.owner and isinstance(zeros.owner.op, Alloc) else None
+    return row if isinstance(value, Constant) and not value.data.any() else None
+
+
+class AddToLastStep(GraphRewriter):
+    """Turns ``x[k:].inc(zeros[-1].inc(row))`` into ``x[-1].inc(row)``.
+
+    That is the cotangent of a time loop's last state. The zeros have a block for every step.
+    """
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        if not any(isinstance(node.op, Redistribute) for node in nodes_within(fgraph)):
+        if not _exchanges_halos(fgraph):
+            return
+        for node in fgraph.toposort():
+            if type(node.op) is not IncSubtensor or node.op.set_instead_of_inc:
+                continue
+            (x, y), (first, *others) = node.inputs[:2], node.op.idx_list
+            is_tail = isinstance(first, slice) and first.stop is None and first.step is None
+            is_plain = is_tail and not others and x.broadcastable == y.broadcastable
+            if is_plain and (row := _only_row(y)) is not None:
+                fgraph.replace(node.outputs[0], x[-1].inc(row), reason="platoon_last_step")
+
+
+class WriteByRows(GraphRewriter):
+    """The rewrite to those Ops. It runs on a scan's step as on the graph around it."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        if not _exchanges_halos(fgraph):
             return
         for node in fgraph.toposort():
             if op := _faster_op(node):
@@ -80,6 +115,8 @@ class WriteByRows(GraphRewriter):
                 fgraph.replace(old, new, reason="platoon_write_by_rows")
 
 
+# After PyTensor has simplified the graph, and before it lets ops work in place.
+optdb.register("platoon_last_step", AddToLastStep(), "numba", position=10)
 # After PyTensor's own rewrites, which know these nodes by their classes.
 optdb.register("platoon_write_by_rows", WriteByRows(), "numba", position=120)
 
