@@ -26,7 +26,7 @@ def build(path):
     loss = ((network(x)[:, 0] - x.sum(1)) ** 2).mean()
     params = pytensorf.collect_trainable_params(loss)
     tr.broadcast_parameters(params)
-    statistics = list(map(tr.per_rank, pytensorf.collect_non_trainable_params(loss)))
+    statistics = list(pytensorf.collect_non_trainable_params(loss))
     grads, updates = tr.average_gradients(optim.get_gradients(loss, params), tr.TopK(0.5))
     grads, _ = tr.clip_by_global_norm(grads, params, 5)
     step = optim.compile_train(
