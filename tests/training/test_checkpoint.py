@@ -213,6 +213,24 @@ def test_copies_of_a_block_that_differ_are_warned_of(path):
         tr.Checkpoint(path, w=w).save()
 
 
+@pytest.mark.min_ranks(3)
+def test_groups_that_cut_their_copies_differently(path, access, tiny_pieces):
+    whole = sample(0, (30,))
+    group = WORKER.group([1] if R == 1 else [rank for rank in range(N) if rank != 1])
+    w = par.shared(whole, par.Partition(group.size, group=group))
+    tr.Checkpoint(path, w=w).save()
+    plain = pytensor.shared(0 * whole)
+    assert tr.Checkpoint(path, w=plain).load()
+    assert_same(plain.get_value(), whole)
+
+
+@pytest.mark.min_ranks(2)
+def test_blocks_that_leave_a_gap_are_not_saved(path):
+    w = par.shared(np.ones(4), par.Partition(2, [1, 0] if R == 1 else [0, 1]))
+    with pytest.raises(PlatoonError, match="w cannot be saved.* disagree on its partition"):
+        tr.Checkpoint(path, w=w).save()
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_files_by_numpy_from_five_ranks_in_fortran_order(path, access, tiny_pieces, save):
     whole = np.asfortranarray(sample(0, (4, 13, 3)))

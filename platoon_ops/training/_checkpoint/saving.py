@@ -6,6 +6,7 @@ the ranks are on several hosts, which may share no file system.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,9 +14,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from channel import Worker
+from channel import PlatoonError, Worker
 from channel.extend import Kind, run_collective
-from platoon_ops.sharding._annotations import REPLICATED, RESIDUAL
+from platoon_ops.sharding._annotations import REPLICATED, RESIDUAL, layout_of
 from platoon_ops.training._checkpoint import archive, boxes, files
 from platoon_ops.training._checkpoint.boxes import Box
 from platoon_ops.training._checkpoint.ranks import (
@@ -106,11 +107,32 @@ def _compare_copies(
     return warnings
 
 
+def _tiling(part: Part, held: list[Box]) -> dict[int, Box]:
+    """Choose ranks whose blocks hold each entry of the tensor once. All ranks call this together.
+
+    An entry that was written twice, or never, would spoil the file's checksum.
+    """
+    layout = layout_of(part.item)
+    assert layout and part.block
+    size = math.prod(part.block.whole)
+    holders = {rank: held[rank] for rank in sorted(set(_first_holders(held)))}
+    if sum(map(boxes.size_of, holders.values())) == size:
+        return holders
+    # Groups that differ in size or grid cut their copies differently. Take that on rank 0's grid.
+    grid = broadcast_json(sorted(layout.partition._as_mesh().ranks))
+    holders = {grid[k]: held[grid[k]] for k in _first_holders([held[rank] for rank in grid])}
+    if sum(map(boxes.size_of, holders.values())) != size:
+        raise PlatoonError(
+            f"{part} cannot be saved, since the ranks disagree on its partition. Give the ranks of "
+            "a group the same one, and pass group= for a copy of the tensor in each group."
+        )
+    return holders
+
+
 def _sources(part: Part, held: list[Box]) -> Iterator[Source]:
     names = archive.member_names(part.name, part.mark, len(held))
     if part.mark == REPLICATED and part.block:
-        holders = {rank: held[rank] for rank in sorted(set(_first_holders(held)))}
-        yield Source(names[0], part.block.whole, part.dtype, holders, part.value)
+        yield Source(names[0], part.block.whole, part.dtype, _tiling(part, held), part.value)
     else:
         for rank, name in enumerate(names):
             shape = boxes.shape_of(held[rank])
