@@ -480,3 +480,11 @@ def test_an_accumulator_of_split_parameters_on_another_mesh(path, old, new):
     box, (mean, bias) = accumulate(new, gradients[6:], load=True)
     assert_same(mean, gradients.mean(0)[box])
     assert_same(bias, gradients.mean(0).sum())
+
+
+def test_a_mean_of_float16_statistics_near_the_top_of_the_range(path, tiny_pieces):
+    members = {f"v@{rank}": np.full(2, 40000 + 320 * rank, "float16") for rank in range(5)}
+    write_by_numpy(path, 5, members, {"v": ("residual", 0)})
+    variance = par.BatchNorm(2, dtype="float16", over="rank").variance
+    assert tr.Checkpoint(path, v=variance).load()
+    np.testing.assert_array_equal(variance.get_value(), np.full(2, 40640, "float16"), strict=True)

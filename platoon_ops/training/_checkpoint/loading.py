@@ -35,6 +35,8 @@ class Target:
 
     item: Any
     is_generator: bool
+    #: The item's dtype. A staged array may have a wider one.
+    dtype: np.dtype
     recipe: Recipe
     array: np.ndarray
     #: Whether the array is read before it is assigned.
@@ -67,6 +69,11 @@ def _disjoint(parts: list[Part]) -> set[str]:
     return names
 
 
+def _reading_dtype(part: Part, recipe: Recipe) -> np.dtype:
+    """A sum in float16 may overflow where the mean does not."""
+    return np.dtype("float32") if recipe.divisor and part.dtype == "float16" else part.dtype
+
+
 def _targets(recipes: list[tuple[Part, Recipe]]) -> list[Target]:
     """Choose the array that each value is read into."""
 
@@ -78,7 +85,8 @@ def _targets(recipes: list[tuple[Part, Recipe]]) -> list[Target]:
     for part, recipe in sorted(recipes, key=byte_count):
         total += byte_count((part, recipe))
         # Only a shared variable is known to keep the very array that it is given.
-        if total <= STAGING_BYTES or part.is_generator or not isinstance(part.item, SharedVariable):
+        keeps_array = isinstance(part.item, SharedVariable) and not part.is_generator
+        if total <= STAGING_BYTES or not keeps_array or _reading_dtype(part, recipe) != part.dtype:
             staged.add(part.name)
         elif _may_overwrite(part, boxes.shape_of(recipe.wanted)):
             overwritable.append(part)
@@ -89,8 +97,11 @@ def _targets(recipes: list[tuple[Part, Recipe]]) -> list[Target]:
         is_staged, is_in_place = part.name in staged, part.name in in_place
         # A new array takes no memory until it is written to. If it is large, the old one is gone
         # by then.
-        array = part.value if is_in_place else np.empty(boxes.shape_of(recipe.wanted), part.dtype)
-        targets.append(Target(part.item, part.is_generator, recipe, array, is_staged, is_in_place))
+        shape, dtype = boxes.shape_of(recipe.wanted), _reading_dtype(part, recipe)
+        array = part.value if is_in_place else np.empty(shape, dtype)
+        targets.append(
+            Target(part.item, part.is_generator, part.dtype, recipe, array, is_staged, is_in_place)
+        )
     return targets
 
 
@@ -131,7 +142,7 @@ def _read(reader: Reader, targets: list[Target]) -> None:
 def _assign(target: Target, undo: contextlib.ExitStack) -> None:
     """Give a piece of state its new value, and tell ``undo`` how to take that back."""
     item = target.item
-    value: Any = target.array
+    value: Any = target.array.astype(target.dtype, copy=False)
     if target.is_generator:
         value = copy.deepcopy(borrowed_value(item))
         value.bit_generator.state = json.loads(target.array.tobytes())
