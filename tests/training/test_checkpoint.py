@@ -488,3 +488,19 @@ def test_a_mean_of_float16_statistics_near_the_top_of_the_range(path, tiny_piece
     variance = par.BatchNorm(2, dtype="float16", over="rank").variance
     assert tr.Checkpoint(path, v=variance).load()
     np.testing.assert_array_equal(variance.get_value(), np.full(2, 40640, "float16"), strict=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_generator_that_the_ranks_hold_alike_stays_so_on_more_ranks(path, access, ranks):
+    def as_saved(seed):
+        state = np.random.default_rng(seed).bit_generator.state
+        return np.frombuffer(json.dumps(state).encode(), np.uint8)
+
+    entry = {"mark": "per-rank", "axis": 0, "generator": True}
+    text = json.dumps({"format": 1, "ranks": ranks, "entries": {"common": entry, "own": entry}})
+    members = {f"{name}@{r}": as_saved(7) for name in ("common", "own") for r in range(ranks)}
+    on_rank_0(lambda: np.savez(path, manifest=np.frombuffer(text.encode(), np.uint8), **members))
+    common, own = pytensor.shared(np.random.default_rng(0)), np.random.default_rng(R)
+    assert tr.Checkpoint(path, common=common, own=own).load()
+    assert common.get_value().random() == np.random.default_rng(7).random()
+    assert own.random() == np.random.default_rng(7 if ranks > R else R).random()

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from channel import Worker
 from platoon_ops.sharding._annotations import PER_RANK, REPLICATED, RESIDUAL, SPLIT
@@ -61,6 +62,11 @@ class Matcher:
         self._held = {
             part.name: boxes.from_table(table) for part, table in zip(spread, tables, strict=True)
         }
+        generators = [part for part in parts if part.is_generator]
+        crcs = all_gather_each([[crc32(part.value)] for part in generators])
+        self._seeded_alike = {
+            part.name for part, table in zip(generators, crcs, strict=True) if np.ptp(table) == 0
+        }
         self.warnings: list[str] = []
 
     def recipe(self, part: Part) -> Recipe | None:
@@ -75,8 +81,7 @@ class Matcher:
         if mark == SPLIT:
             return self._joined(part, names)
         if mark == PER_RANK:
-            # A rank that the saved run did not have keeps its own value.
-            return self._whole(part, [names[self._rank]]) if self._rank < len(names) else None
+            return self._own(part, names)
         if part.partial_sum:
             return self._share_of_sum(part, names)
         if len(names) == self._size:
@@ -97,6 +102,18 @@ class Matcher:
                 _check_compatible(part, member.dtype, shape, part.value.shape, may_resize=True)
         box = boxes.whole_box(shape)
         return Recipe(dict.fromkeys(names, box), box, divisor)
+
+    def _own(self, part: Part, names: list[str]) -> Recipe | None:
+        """Take this rank's member. A rank that the saved run did not have keeps its own value.
+
+        The exception is a generator that is the same on all ranks, in this run and in the saved
+        one. It must stay so, as a sharded function or a common shuffle needs.
+        """
+        if self._rank < len(names):
+            return self._whole(part, [names[self._rank]])
+        if part.name in self._seeded_alike and len({self._members[n].crc for n in names}) == 1:
+            return self._whole(part, names[:1])
+        return None
 
     def _block(self, part: Part, name: str) -> Recipe:
         assert part.block
