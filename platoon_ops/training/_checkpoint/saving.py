@@ -119,7 +119,8 @@ def _tiling(part: Part, held: list[Box]) -> dict[int, Box]:
     if sum(map(boxes.size_of, holders.values())) == size:
         return holders
     # Groups that differ in size or grid cut their copies differently. Take that on rank 0's grid.
-    grid = broadcast_json(sorted(layout.partition._as_mesh().ranks))
+    partition = layout.partition
+    grid = broadcast_json(sorted(partition.group.ranks[rank] for rank in partition.ranks))
     holders = {grid[k]: held[grid[k]] for k in _first_holders([held[rank] for rank in grid])}
     if sum(map(boxes.size_of, holders.values())) != size:
         raise PlatoonError(
