@@ -44,7 +44,7 @@ def path():
 def make_state(value):
     """``checkpoints/format-1.npz`` holds this for 1, from 2 ranks, after one batch."""
     (_,), updates = tr.average_gradients([pt.dvector()], tr.TopK(0.5))
-    (residual,) = [variable for variable, _ in updates if variable.name == "residual"]
+    (residual,) = [variable for variable, _ in updates if "residual" in variable.name]
     residual.set_value(np.full(3, value * (R + 1.0)))
     field = value * np.arange(14.0).reshape(2, 7)
     return {
@@ -65,7 +65,7 @@ def test_a_file_of_format_1_on_any_number_of_ranks():
     assert_same(
         WORKER.all_gather(state["field"].get_value(), axis=1), np.arange(14.0).reshape(2, 7)
     )
-    (residual,) = [variable for variable, _ in state["compression"] if variable.name == "residual"]
+    (residual,) = [variable for variable, _ in state["compression"] if "residual" in variable.name]
     assert_same(residual.get_value(), [R + 1 if N == 2 else 1.5] * 3)
     assert state["random"]["numpy"].random() == np.random.default_rng([int(R < 2), R]).random()
     assert (state["batches"].epoch, state["batches"].offset) == (0, 4)
