@@ -136,7 +136,7 @@ def note_gradients(call: GradCall) -> None:
 def _find_roles(call: GradCall, records: list[Gradient], where: str) -> None:
     flow = Dataflow(call.roots)
     edges = flow.gradient_edges(call.wrt, call.nodes)
-    marked = groups_of(filter(is_mark, (edge.op for edge in edges)))
+    marked = groups_of(edge.op for edge in edges if edge.op is not None and is_mark(edge.op))
     is_cost = len(call.roots) == 1 and getattr(call.roots[0].type, "ndim", None) == 0
     cost = call.roots[0] if is_cost else None
     all_axes = smallest(groups_of(flow.exchanges))

@@ -12,6 +12,8 @@ from channel import Group, Worker
 from channel.extend import integer, running_comparisons, source_line
 from platoon_ops._checks.warning import warn
 
+_WORD = 2**63
+
 
 class Batches:
     """Yields, for each batch, the indices of the rows that this rank works on.
@@ -136,16 +138,21 @@ class Batches:
 
     def get_value(self) -> np.ndarray:
         """Return the state that a checkpoint saves: the epoch, offset, length and seed."""
-        return np.array([self.epoch, self.offset, self._length, self._seed])
+        high, low = divmod(self._seed, _WORD) if self._seed > 0 else (0, self._seed)
+        words = [low]
+        while high:  # A seed may have any length, and NumPy would turn a long one into a float.
+            high, low = divmod(high, _WORD)
+            words.append(low)
+        return np.array([self.epoch, self.offset, self._length, *words])
 
     def set_value(self, value: np.ndarray) -> None:
         """Resume from ``value``, which :meth:`get_value` returned for a data set of this length."""
-        epoch, offset, length, seed = map(int, value)
+        epoch, offset, length, *words = map(int, value)
         if length != self._length:
             raise ValueError(f"its data set had {length} rows, and this one has {self._length}")
         self.epoch = epoch
         self.offset = offset
-        self._seed = seed
+        self._seed = sum(word * _WORD**k for k, word in enumerate(words))
 
 
 def in_step(batches: Iterable[Any], filler: Any, *, group: Group | None = None) -> Iterator[Any]:

@@ -53,7 +53,7 @@ def averager(compressor, shapes=SHAPES, mode=PYTHON, dtype="float64", **options)
     inputs = [pt.tensor(shape=(None,) * len(shape), dtype=dtype) for shape in shapes]
     means, updates = tr.average_gradients(inputs, compressor, **options)
     function = pytensor.function(inputs, means, updates=updates, mode=mode)
-    return function, [variable for variable, _ in updates if variable.name == "residual"]
+    return function, [variable for variable, _ in updates if "residual" in variable.name]
 
 
 def gradients(rank, step=0):

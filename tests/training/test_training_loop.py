@@ -41,3 +41,11 @@ def test_metrics_and_schedules():
     assert (
         list(map(schedule, times)) == wanted == schedule(t).eval({t: times}, mode=PYTHON).tolist()
     )
+
+
+@pytest.mark.parametrize("seed", [0, 2**63 + 1, 2**127 + 5])
+def test_batches_resume_with_a_seed_of_any_length(seed):
+    first, resumed = (tr.Batches(20, 20, seed=seed) for _ in range(2))
+    resumed.set_value(first.get_value())
+    assert first.get_value().dtype == np.int64
+    np.testing.assert_array_equal(next(iter(resumed)), next(iter(first)))
