@@ -1,6 +1,7 @@
 """The reliance on other libraries' internals stays in one place, and fails loudly."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import pytensor
@@ -76,6 +77,7 @@ def loop(x):
     ],
 )
 def test_a_renamed_function_of_pytensor_is_an_error(monkeypatch, function, word, build):
+    function = inspect.unwrap(function)  # Importing ``parallel`` wraps two of them.
     call_stack.check_call_stack.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(function, "__code__", function.__code__.replace(co_name="renamed"))
