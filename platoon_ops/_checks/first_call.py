@@ -1,6 +1,6 @@
 """Choosing what to compare among the ranks around a function's first call."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import pytensor.scalar as ps
@@ -13,6 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from channel.extend import (
     Kind,
     ReduceOp,
+    digest,
     known_place,
     rank_and_size,
     source_line,
@@ -47,6 +48,9 @@ from platoon_ops.ops.messages import Recv, Send
 from platoon_ops.ops.reductions import AllReduce
 from platoon_ops.sharding._annotations import MEANT_TO_DIFFER
 
+#: How many functions have had each hash of their exchanges.
+_times_compiled: Counter[int] = Counter()
+
 
 def _is_exchanged(x: Variable) -> bool:
     return x.owner is not None and isinstance(x.owner.op, ExchangeOp)
@@ -57,7 +61,7 @@ def _sources_up_to_gradients(x: Variable) -> list[Variable]:
 
 
 def _sources_of_value(x: Variable) -> list[Variable]:
-    sources = _sources_up_to_gradients(x)
+    sources = [] if _is_exchanged(x) else _sources_up_to_gradients(x)
     return sources[:1] if sources and isinstance(x.owner.op, Consume) else sources
 
 
@@ -197,6 +201,11 @@ def plan_first_call(
             note_sum_of(x, new)
     graph = _Graph(inputs, outputs, updates)
     probes = [(group, probe) for group, probe in graph.probes() if len(group) > 1]
-    # Ranks that exchange data call their functions in step, whichever lines have compiled them.
-    identity = sorted(graph.signatures) or graph.where
+    identity: object = graph.where
+    if graph.signatures:
+        # Ranks that exchange data compile the same functions, though perhaps on different lines.
+        # Those without probes count too, since another rank's graph may have some.
+        signatures = digest(sorted(graph.signatures))
+        _times_compiled[signatures] += 1
+        identity = signatures, _times_compiled[signatures]
     return FirstCall(probes, identity, set(updates)) if probes else None

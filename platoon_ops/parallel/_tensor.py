@@ -111,6 +111,7 @@ class DistributedTensor:
 
     def __init__(self, local: Variable, layout: Layout) -> None:
         self.local, self._layout = layout.with_static_shape(local), layout
+        MEANT_TO_DIFFER.add(self.local)
 
     def __repr__(self) -> str:
         return f"<DistributedTensor: {self.dtype} {self._static_shape} on {self.partition}>"

@@ -64,7 +64,7 @@ class Job:
                     found.append(process)
         return found
 
-    def finish(self):
+    def finish(self, may_slip=False):
         """Wait for the end. Fail if the job ran out of time, left a process or was warned."""
         try:
             code = self.process.wait()
@@ -84,7 +84,7 @@ class Job:
         assert not timed_out, f"The job took over {self.timeout} s.\n{stdout}\n{stderr}"
         assert not left, f"The job left processes behind: {left}\n{stdout}\n{stderr}"
         # So no example, and no code in the manual, is taken for a slip.
-        assert "ReplicaWarning" not in stderr, stderr
+        assert may_slip or "ReplicaWarning" not in stderr, stderr
         return subprocess.CompletedProcess(self.process.args, code, stdout, stderr)
 
 

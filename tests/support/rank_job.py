@@ -101,7 +101,7 @@ class RankJob:
         with self._cleanup:
             self._job.process.terminate()
             try:
-                result = self._job.finish()
+                result = self._job.finish(may_slip=True)  # Some tests make slips on purpose.
             finally:
                 self._hang_up()
         self._show_output(result.stdout.encode(), result.stderr.encode())

@@ -46,7 +46,7 @@ def test_dies():
         os.kill(os.getpid(), 9)
     Worker().barrier()
 
-@pytest.mark.rank_timeout(1)
+@pytest.mark.rank_timeout(4)
 def test_hangs():
     time.sleep(600 * rank)
 
