@@ -100,7 +100,7 @@ def test_each_outcome_is_its_own_tests(tmp_path):
     assert "no report from ranks" in cases["test_dies"].findtext("failure")
     assert "rank 1 was killed by SIGKILL" in cases["test_dies"].findtext("system-err")
 
-    assert "took over 1 s" in cases["test_hangs"].findtext("failure")
+    assert "took over 4 s" in cases["test_hangs"].findtext("failure")
     assert "in test_hangs" in cases["test_hangs"].findtext("system-err")
 
     first, skips, after = ((tmp_path / f"{n}.pid").read_text() for n in ("first", "skips", "after"))

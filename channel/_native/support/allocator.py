@@ -42,7 +42,8 @@ _NO_FILE = -1
 _ACCESS = mmap.PROT_READ | mmap.PROT_WRITE
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
-_LAZY_FREE = getattr(mmap, "MADV_FREE", mmap.MADV_DONTNEED)
+#: conda-forge builds Python against Linux headers that lack the name, so the default is its value.
+_LAZY_FREE = getattr(mmap, "MADV_FREE", 8)
 _MANAGE_MEMORY = 2  #: The index of ``manage_memory`` in Numba's table ``NRT_api_functions``.
 
 _mmap = external("mmap", 6)

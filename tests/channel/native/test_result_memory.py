@@ -4,7 +4,7 @@ import pytest
 
 from jobs import run_job
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.core]
 
 SCRIPT = """
 import resource
