@@ -131,6 +131,8 @@ def note_gradients(call: GradCall) -> None:
             PARAMETERS.add(record.parameter)
         if gradient is not None and gradient.owner is not None:
             add_records(gradient, [record])
+            # PyTensor's own record of the stack may end before it reaches the user's code.
+            gradient.tag.platoon_line = where
 
 
 def _find_roles(call: GradCall, records: list[Gradient], where: str) -> None:
