@@ -38,8 +38,12 @@ def make_batch(rows: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
 
 def example_step(x: np.ndarray, y: np.ndarray, communicate: bool) -> Step:
     import mlp
+    from platoon_ops.training import per_rank
 
-    step = mlp.compile_step(mlp.make_parameters(SIZES, "float32", seed=0), communicate)
+    params = mlp.make_parameters(SIZES, "float32", seed=0)
+    if not communicate:
+        params = list(map(per_rank, params))  # They drift apart, on purpose.
+    step = mlp.compile_step(params, communicate)
     return lambda: step(x, y, RANKS * len(y), RATE)
 
 
