@@ -16,14 +16,10 @@ if _find_spec("pymc") is None:
 
 from platoon_ops.pymc._data import factorize, mean, shard, std
 from platoon_ops.pymc._distribute import distribute
-from platoon_ops.pymc._inference import (
-    compute_log_likelihood,
-    find_MAP,
-    fit,
-    sample,
-    sample_posterior_predictive,
-)
+from platoon_ops.pymc._fitting import find_MAP, fit
+from platoon_ops.pymc._predictions import compute_log_likelihood, sample_posterior_predictive
 from platoon_ops.pymc._results import gather
+from platoon_ops.pymc._sampling import sample
 
 __all__ = [
     "compute_log_likelihood", "distribute", "factorize", "find_MAP", "fit", "gather", "mean",

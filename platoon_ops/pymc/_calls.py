@@ -1,0 +1,66 @@
+"""What the functions that sample, fit and predict have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from channel.extend import even_slice, rank_and_size
+from platoon_ops.pymc import _results
+from platoon_ops.pymc._groups import own_group
+from platoon_ops.pymc._launching import Job, on_shards
+from platoon_ops.pymc._model import DistributedModel
+
+
+def is_rank_zero() -> bool:
+    rank, _ = rank_and_size()
+    return rank == 0
+
+
+def run_job(
+    job: Job,
+    model: Any,
+    ranks: int | None,
+    shard_dim: str | None,
+    shards: int | None,
+    hosts: Sequence[str],
+) -> Any:
+    """Call ``job`` on a distributed model, or on the shards of an unsharded one."""
+    if not isinstance(model, DistributedModel):
+        return on_shards(job, model, shard_dim, ranks, shards, hosts)
+    _, size = rank_and_size()
+    needs_new_ranks = size == 1 and ranks is not None and ranks > 1
+    if hosts or needs_new_ranks:
+        raise ValueError("A distributed model has its ranks already. Start them with a launcher.")
+    if shards not in (None, model.group.size):
+        raise ValueError(f"The model was distributed over {model.group.size} shards, not {shards}.")
+    return job(model)
+
+
+def child_seed(rng: np.random.Generator, index: int = 0) -> int:
+    """Return an integer seed from the generator's independent child stream number ``index``."""
+    return int(rng.spawn(index + 1)[index].integers(2**30))
+
+
+def compile_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Pick out the options that say how PyMC should compile its functions."""
+    return {key: options[key] for key in ("backend", "compile_kwargs") if key in options}
+
+
+def gather_or_slice(
+    tree: Any, model: Any, gather: bool, shard_dim: Any = None, shards: Any = None
+) -> Any:
+    """Return a result with all rows if ``gather`` is true, and else with this rank's rows only.
+
+    A distributed model's result comes in with this rank's rows, and an unsharded one's with all.
+    """
+    if isinstance(model, DistributedModel):
+        return _results.gather(tree, model) if gather else tree
+    if gather or rank_and_size()[1] == 1:
+        return tree
+    group = own_group(shards)
+    length = int(model.dim_lengths[shard_dim].eval(mode="FAST_COMPILE"))
+    rows = {shard_dim: even_slice(length, group.rank or 0, group.size)}
+    return tree.map_over_datasets(
+        lambda data: data.isel(rows, missing_dims="ignore").copy(deep=True)
+    )
