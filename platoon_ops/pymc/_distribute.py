@@ -12,7 +12,8 @@ from pytensor.graph.basic import Variable
 from channel import PlatoonError
 from platoon_ops._compat.pymc import UNOBSERVED_SUFFIX, jittered_initial_point
 from platoon_ops.pymc._groups import all_gather_objects, own_group
-from platoon_ops.pymc._model import DistributedModel, as_list, as_plain_tensor, input_arrays
+from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._variables import as_list, as_plain_tensor, input_arrays
 
 _CURE = "Use platoon_ops.pymc's factorize, mean and std in place of a shard's own."
 

@@ -8,7 +8,8 @@ import xarray as xr
 from platoon_ops.pymc import _results
 from platoon_ops.pymc._calls import child_seed, gather_or_slice, is_rank_zero
 from platoon_ops.pymc._groups import common_generator
-from platoon_ops.pymc._model import DistributedModel, as_list
+from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._variables import as_list
 
 
 def _own_draws(trace: xr.DataTree, source: Any) -> xr.DataTree:

@@ -11,7 +11,8 @@ import xarray as xr
 
 from platoon_ops._compat.pymc import as_dataset, constant_data, observed_data
 from platoon_ops.pymc._groups import all_gather_objects
-from platoon_ops.pymc._model import DistributedModel, input_arrays
+from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._variables import input_arrays
 
 _SAMPLE_DIMS = ("chain", "draw")
 #: The groups of a result that describe the sampler or optimiser, and so have no rows.

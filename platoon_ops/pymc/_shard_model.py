@@ -16,8 +16,9 @@ from pytensor.tensor.random.type import RandomType
 from channel.extend import even_slice
 from platoon_ops._compat.pymc import OBSERVED_SUFFIX, keep_coords
 from platoon_ops.pymc._distribute import data_digest
-from platoon_ops.pymc._model import DistributedModel, as_plain_tensor, typed_like
+from platoon_ops.pymc._model import DistributedModel
 from platoon_ops.pymc._rows import Rows, shape_of
+from platoon_ops.pymc._variables import as_plain_tensor, typed_like
 
 
 def _frozen_terms(model: Any) -> dict[Variable, Variable]:
