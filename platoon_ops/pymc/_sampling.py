@@ -12,6 +12,7 @@ from channel import Group
 from channel.extend import even_slice, integer, rank_and_size
 from platoon_ops._compat.pymc import log_convergence_warnings, single_progress_bar
 from platoon_ops.pymc import _results
+from platoon_ops.pymc._bambi import accepting_bambi
 from platoon_ops.pymc._calls import (
     child_seed,
     compile_options,
@@ -58,6 +59,7 @@ def _sample(model: DistributedModel, chains: int, random_seed: Any, **options: A
     return _results.joined_chains([each for each in trees if each is not None])
 
 
+@accepting_bambi
 def sample(
     model: Any = None,
     draws: int = 1000,
