@@ -13,6 +13,7 @@ from channel import PlatoonError
 from platoon_ops._compat.pymc import UNOBSERVED_SUFFIX, jittered_initial_point
 from platoon_ops.pymc._groups import all_gather_objects, own_group
 from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._pymc_functions import adapt_pymc_functions
 from platoon_ops.pymc._variables import as_list, as_plain_tensor, input_arrays
 
 _CURE = "Use platoon_ops.pymc's factorize, mean and std in place of a shard's own."
@@ -183,6 +184,7 @@ def distribute(
     -19.59
     """
     source = pm.modelcontext(model)
+    adapt_pymc_functions()
     if isinstance(source, DistributedModel):
         raise ValueError("The model is distributed already.")
     if shard_dim is not None and shard_dim not in source.coords:

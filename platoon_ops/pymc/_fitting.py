@@ -7,6 +7,7 @@ from typing import Any
 import pymc as pm
 import xarray as xr
 
+from platoon_ops._compat.pymc_functions import find_map
 from platoon_ops.pymc import _results
 from platoon_ops.pymc._calls import (
     child_seed,
@@ -23,9 +24,7 @@ _APPROXIMATIONS = {"advi": pm.MeanField, "fullrank_advi": pm.FullRank}
 
 def _find_map(model: DistributedModel, random_seed: Any, **options: Any) -> Any:
     options["progressbar"] = options.get("progressbar", True) and is_rank_zero()
-    return pm.find_MAP(
-        model=model, random_seed=child_seed(common_generator(random_seed)), **options
-    )
+    return find_map(model, child_seed(common_generator(random_seed)), **options)
 
 
 def find_MAP(

@@ -71,9 +71,9 @@ def checked_in_step(x: Variable, own: Variable, total: Variable, count: int) -> 
 class NotDistributed(PerformOp):
     """A potential that raises when it is evaluated or differentiated.
 
-    Every distributed model has one, and leaves it out of its log-probability. When PyMC copies the
-    model, the copy is an ordinary one that would see only this rank's rows. It does evaluate the
-    potential, and so fails.
+    Every distributed model has one, and leaves it out of its log-probability. When PyMC makes a
+    changed copy of the model, that is an ordinary one that would see only this rank's rows. It does
+    evaluate the potential, and so fails.
     """
 
     __props__ = ()
@@ -86,8 +86,8 @@ class NotDistributed(PerformOp):
 
     def perform(self, *args: Any) -> NoReturn:
         error = PlatoonError(
-            "This is a copy of a distributed model, which would see one rank's rows only. Copy, "
-            "freeze or change the ordinary model, and then call distribute on the result."
+            "This is a changed copy of a distributed model, which would see one rank's rows only. "
+            "Change the ordinary model, and then call distribute on the result."
         )
         abort_if_uncatchable(error)
         raise error

@@ -25,6 +25,14 @@ class DistributedModel(SummedModel):
     shard_dims: frozenset[str] = frozenset()
     _made_by = "distribute"
 
+    def spread_alike(self, copy: pm.Model) -> "DistributedModel":
+        model = DistributedModel.of(
+            copy, copy.observed_RVs, copy.potentials, copy.deterministics, copy.data_vars
+        )
+        model.sharded = {copy.named_vars[term.name] for term in self.sharded}
+        model.source, model.shard_dims, model.group = copy, self.shard_dims, self.group
+        return model
+
     def _guards(self, source: Any) -> list[Variable]:
         guard = NotDistributed()(as_plain_tensor(source.free_RVs[0]))
         guard.name = "sum over ranks"

@@ -29,6 +29,8 @@ class SummedModel(pm.Model):
     source: Any = None
     #: The public function that makes such a model, for messages.
     _made_by: ClassVar[str]
+    #: Whether each rank holds all the data, so that an ordinary copy is the right serial model.
+    has_all_rows: ClassVar[bool] = False
 
     @classmethod
     def of(
@@ -66,6 +68,10 @@ class SummedModel(pm.Model):
                 model.rvs_to_transforms[rv] = source.rvs_to_transforms[rv]
         model.rvs_to_initial_values.update(source.rvs_to_initial_values)
         return model
+
+    def spread_alike(self, copy: pm.Model) -> "SummedModel":
+        """Spread an ordinary copy of this model as this one is. Nothing is checked or sent."""
+        raise NotImplementedError
 
     def _guards(self, source: Any) -> list[Variable]:
         """Return the potentials that stop a plain copy of the model from being evaluated."""

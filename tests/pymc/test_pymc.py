@@ -189,7 +189,7 @@ def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="Ranks 0 and 1 hold the same rows of y"):
         model = ppm.distribute(models.regression(ALL))
     with pytest.raises(PlatoonError, match="copy of a distributed model"):
-        model.copy().compile_dlogp()
+        pm.do(model, {"noise": 1.0}).compile_dlogp()
     with pytest.raises(PlatoonError, match="use one seed"):
         pm.sample(5, model=model, chains=1, random_seed=R, quiet=True)
     with pytest.raises(PlatoonError, match="the data of rank 1 differs"):
