@@ -12,8 +12,9 @@ if _typing.TYPE_CHECKING:
     from channel._core.group import Group, Mesh
     from channel._worker import Worker
     from channel.launcher._api import run
+    from channel.launcher._warm import stop_ranks
 
-__all__ = ["Controller", "Group", "Mesh", "PlatoonError", "Worker", "run"]
+__all__ = ["Controller", "Group", "Mesh", "PlatoonError", "Worker", "run", "stop_ranks"]
 
 # Loaded on first use, so that the launcher's processes start without NumPy or ZeroMQ.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Mesh": "_core.group",
     "Worker": "_worker",
     "run": "launcher._api",
+    "stop_ranks": "launcher._warm",
 }
 
 

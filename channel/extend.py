@@ -34,6 +34,8 @@ from channel._runtime.loader import load_engine
 from channel._runtime.mpi import rank_and_size
 from channel._runtime.runtime import dismissed_ranks, running_comparisons
 from channel._shared_params import CONNECTED_PARAMETERS
+from channel.launcher._interrupts import run_interruptible
+from channel.launcher._warm import must_start_ranks
 
 __all__ = [
     # Describing an exchange
@@ -81,6 +83,9 @@ __all__ = [
     "dismissed_ranks",
     "running_comparisons",
     "CONNECTED_PARAMETERS",
+    # Ranks that stay warm
+    "must_start_ranks",
+    "run_interruptible",
     # Errors and arguments
     "PeerEnded",
     "abort_if_uncatchable",

@@ -52,3 +52,8 @@ class ControlMessages:
         if self._barrier is None and self._mpi.Request.Testall(self._unconfirmed):
             self._barrier = self._comm.Ibarrier()
         return self._barrier is not None and bool(self._barrier.Test())
+
+    def begin_again(self) -> None:
+        """After ``all_have_ended`` was true, make it wait for the next end."""
+        self._barrier = None
+        self._unconfirmed.clear()

@@ -162,14 +162,41 @@ class Runtime:
         self.exits.announce(cause or self.last_error, dismissed=dismissed, to_all=not exiting)
 
     def _leave(self) -> None:
-        """Wait for all ranks to end, without spinning as ``MPI_Finalize`` would."""
         if self._left or os.getpid() != self._pid:
             return
         self._left = True
+        self.close(exiting=True)
+        self._await_all_ranks()
+        self.central.close()
+        if self.stacks is not None:
+            self.stacks.stop()
+        if self._thread is not None:
+            self.topology.contexts[1].cancelled = 1
+            with contextlib.suppress(BlockingIOError):  # A full pipe wakes it just as well.
+                os.write(STATE.wake_writer, b"\0")
+            self._thread.join()
+        self.comparisons.finish()
+
+    def finish_call(self) -> bool:
+        """End a function of ``channel.run`` as a script ends. Return whether another can follow.
+
+        A rank that still waits for this one gets an error, and so does an unreceived message.
+        """
+        if self._left:
+            return False
+        if not self._refusal:
+            self.exits.announce(self.last_error, dismissed=False, to_all=False)
+        self._await_all_ranks()
+        self.comparisons.finish()
+        self.comparisons = Comparisons(self.topology.rank, self.control)
+        self.exits = ExitNotices(self.topology, self.control)
+        return bool(STATE.ready) and not self.last_error
+
+    def _await_all_ranks(self) -> None:
+        """Wait for all ranks to end, without spinning as ``MPI_Finalize`` would."""
         if self.locks_held:
             abort_job(f"PlatoonError: rank {self.topology.rank} ended while it held the lock.")
         in_step = STATE.failure in (abi.Status.OK, abi.Status.MISMATCH)
-        self.close(exiting=True)
         me, began = self.topology.rank, time.monotonic()
         last_seen_running = began
         while not (all_ended := self.exits.all_have_ended()) or STATE.pending_sends:
@@ -184,15 +211,7 @@ class Runtime:
                 abort_job(f"rank {me} ends the job: {self._refusal}")
             time.sleep(min(0.0002 if STATE.pending_sends else 0.02, waited / 20))
         self._check_unread(in_step)
-        self.central.close()
-        if self.stacks is not None:
-            self.stacks.stop()
-        if self._thread is not None:
-            self.topology.contexts[1].cancelled = 1
-            with contextlib.suppress(BlockingIOError):  # A full pipe wakes it just as well.
-                os.write(STATE.wake_writer, b"\0")
-            self._thread.join()
-        self.comparisons.finish()
+        self.control.begin_again()
 
     def _check_unread(self, in_step: bool) -> None:
         for rank, notice in self.exits.received.items():

@@ -50,6 +50,12 @@ _CHANNEL_FLAGS_VARIABLE = "PLATOON_CHANNEL_FLAGS"
 _LONGEST_TEMPORARY_FOLDER = 70
 
 
+def folder_for_sockets() -> str:
+    """The temporary folder, unless its path is too long."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+
+
 def run_job(request: Request, signals: Signals) -> None:
     """Run the ranks and their controller. Raise `JobError` unless all succeed.
 
@@ -57,12 +63,9 @@ def run_job(request: Request, signals: Signals) -> None:
     """
     _open_standard_streams()
     adopt_orphans()
-    folder = tempfile.gettempdir()
-    if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_FOLDER:
-        folder = "/tmp"
     with (
         tempfile.TemporaryDirectory(
-            prefix="platoon-", dir=folder, ignore_cleanup_errors=True
+            prefix="platoon-", dir=folder_for_sockets(), ignore_cleanup_errors=True
         ) as directory,
         selectors.DefaultSelector() as selector,
     ):

@@ -1,40 +1,156 @@
-"""The script that each rank of ``channel.run`` runs. Its argument is the task's folder."""
+"""The script that each rank of ``channel.run`` runs. `_calls` describes its orders.
+
+Its arguments are the folder that it shares with the caller, and ``socket`` or ``files``.
+"""
 
 import contextlib
+import gc
+import importlib
 import os
 import pickle
+import signal
+import socket
 import sys
+import threading
+import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NoReturn
 
 import cloudpickle
 
+from channel._runtime.runtime import get_runtime
 from channel._worker import Worker
+from channel.launcher import _calls, _links
+from channel.launcher._calls import Call, Reply
+from channel.launcher._imports import new_sources
+from channel.launcher._output import END_MARK
+from channel.launcher._parcels import Parcel
+
+_SIGNAL_POLL_SECONDS = 0.1
 
 
-def _fail(folder: Path, rank: int, error: Exception) -> None:
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    try:
-        pickled = cloudpickle.dumps(error)
-    except Exception:
-        pickled = b""
-    own = folder / f"failure-{rank}"
-    own.write_bytes(pickle.dumps((rank, text, pickled)))
-    with contextlib.suppress(FileExistsError):
-        os.link(own, folder / "failure")  # Only the first rank to fail succeeds in this.
-    sys.exit(1)
+class _CallerBySocket:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(str(folder / _calls.SOCKET))
+        self.send(Parcel.of((rank, os.getpid())))
+
+    def send(self, parcel: Parcel) -> None:
+        _links.send([self._socket], parcel)
+
+    def receive(self) -> Any:
+        return _links.receive(self._socket, mapped=True)
+
+    def passing_on_signals(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # The caller sends them itself.
 
 
-def _main(folder: Path) -> None:
-    rank = Worker().global_rank
-    try:
-        with open(folder / "task", "rb") as file:
-            sys.path[:] = pickle.load(file)
-            function, args, kwargs = pickle.load(file)
-        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
-    except Exception as error:
-        _fail(folder, rank, error)
+class _CallerByFiles:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder = folder
+        self._orders = _links.Mailbox(folder, _calls.ORDERS)
+        self._replies = _links.Mailbox(folder, _calls.REPLIES.format(rank=rank))
+
+    def send(self, parcel: Parcel) -> None:
+        for stream in (1, 2):
+            os.write(stream, END_MARK)
+        self._replies.put(parcel)
+
+    def receive(self) -> Any:
+        return self._orders.take(mapped=True)
+
+    @contextlib.contextmanager
+    def passing_on_signals(self) -> Iterator[None]:
+        """Meanwhile, a thread looks for the link in which the caller names a signal."""
+        is_over = threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(_SIGNAL_POLL_SECONDS):
+                if _calls.SIGNAL in os.listdir(self._folder):
+                    os.kill(os.getpid(), int(os.readlink(self._folder / _calls.SIGNAL)))
+                    return
+
+        thread = threading.Thread(target=watch, name="platoon-signals", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+
+def _handle_signals(handler: signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _follow_caller(call: Call) -> None:
+    os.chdir(call.directory)
+    sys.path[:] = call.search_path
+    importlib.invalidate_caches()  # The user may have written a module since the last call.
+    for name, value in call.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+class _Rank:
+    def __init__(self, folder: Path, link: str) -> None:
+        self._folder = folder
+        self._rank = Worker().global_rank
+        kind = _CallerBySocket if link == "socket" else _CallerByFiles
+        self._caller = kind(folder, self._rank)
+        self._known_modules = {"__main__"}
+
+    def serve(self) -> None:
+        try:
+            while (call := self._caller.receive()) is not None:
+                self._caller.send(Parcel.of(self._run(call)))
+                self._caller.receive()
+                _handle_signals(signal.SIG_DFL)
+                gc.collect()  # A model is full of cycles, which would hold on to its data.
+        except _links.HungUp:
+            return
+        except Exception as error:
+            self._fail(error)
+
+    def _run(self, call: Call) -> Reply:
+        began, pid = time.time_ns(), os.getpid()
+        # Until the function has handlers of its own, a signal must end even a compiler's long run.
+        _handle_signals(signal.SIG_DFL)
+        if not call.is_interruptible:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        _follow_caller(call)
+        with self._caller.passing_on_signals():
+            function, args, kwargs = self._caller.receive()
+            try:
+                result, has_returned = function(*args, **kwargs), True
+            except SystemExit as exit:
+                if exit.code or os.getpid() != pid:
+                    raise
+                result, has_returned = None, False
+            if call.is_interruptible:  # A signal may yet come for the ranks that are still at work.
+                _handle_signals(signal.SIG_IGN)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        can_go_on = get_runtime().finish_call()
+        return Reply(result, has_returned, can_go_on, new_sources(self._known_modules, began))
+
+    def _fail(self, error: Exception) -> NoReturn:
+        text = "".join(traceback.format_exception(error))
+        try:
+            pickled = cloudpickle.dumps(error)
+        except Exception:
+            pickled = b""
+        own = self._folder / f"{_calls.FAILURE}-{self._rank}"
+        own.write_bytes(pickle.dumps((self._rank, text, pickled)))
+        with contextlib.suppress(FileExistsError):
+            os.link(own, self._folder / _calls.FAILURE)  # Only the first to fail succeeds in this.
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _Rank(Path(sys.argv[1]), sys.argv[2]).serve()
