@@ -14,6 +14,7 @@ import pymc as pm
 import xarray as xr
 from pymc.backends import arviz
 from pymc.initial_point import make_initial_point_fn
+from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pymc.sampling import mcmc
 from pymc.stats.convergence import log_warnings, run_convergence_checks
@@ -48,6 +49,11 @@ def jittered_initial_point(
 ) -> dict[str, np.ndarray]:
     """Return the model's initial point, with noise added to the ``jittered`` random variables."""
     return make_initial_point_fn(model=model, jitter_rvs=set(jittered))(seed)
+
+
+def is_parameter_check(op: object) -> bool:
+    """Whether an op checks a distribution's parameters, and gives ``-inf`` if they are invalid."""
+    return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
 
 
 def stabilized_for_gradient(logp: Variable) -> Variable:

@@ -90,8 +90,8 @@ def summed_over_ranks(
     """Return the sum of each scalar in ``shares`` over the group, with one all-reduce.
 
     The shares are graphs of the value variables in ``values``, which are whole on all ranks. Of
-    those in ``blocks`` they use only this rank's rows, through the block's variable. If the shares have
-    exchanges of their own, ``before`` is a key that was taken before those were built.
+    those in ``blocks`` they use only this rank's rows, through the block's variable. If the
+    shares have exchanges of their own, ``before`` is a key that was taken before those were built.
 
     Each sum and each gradient comes straight out of an exchange. So all ranks' samplers get
     identical bits, even if their graphs or their processors round differently.

@@ -50,10 +50,10 @@ class _Placed:
 
 
 class Emitter:
-    def __init__(self, plan: Plan, differentiable: bool) -> None:
+    def __init__(self, plan: Plan, differentiable: bool, summed: bool = False) -> None:
         self.plan, self.graph, self.grid = plan, plan.graph, plan.grid
         self.cuts = Cuts(self.grid, self.graph.equalities, self.length)
-        self.resharder = Resharder(self.grid, differentiable)
+        self.resharder = Resharder(self.grid, differentiable, summed)
         self.replicated = Spread(self.grid.replicated)
         self.sent_within: dict[Op, list[Sent]] = {}
         self._placed: dict[Variable, _Placed] = {}

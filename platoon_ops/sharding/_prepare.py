@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pytensor
@@ -42,6 +43,13 @@ class Constrain(Op):
 
 def is_dense(x: Variable) -> bool:
     return isinstance(x.type, DenseTensorType)
+
+
+def constant_data(x: Variable) -> Any:
+    """The value of a constant, which may have been given a sharding, or else None."""
+    while x.owner and isinstance(x.owner.op, Constrain):
+        x = x.owner.inputs[0]
+    return x.data if isinstance(x, Constant) else None
 
 
 def _constrain(x: Variable, sharding: Sharding) -> Variable:
@@ -111,7 +119,8 @@ def _can_inline(op: Op, differentiable: bool) -> bool:
         return False
     # Its nodes would not have the derivatives that the user chose.
     overrides = derivative_overrides(op)
-    return not differentiable or overrides["pullback"] is overrides["pushforward"] is None
+    has_own = overrides["pullback"] is not None or overrides["pushforward"] is not None
+    return not (differentiable and (has_own or type(op).pullback is not OpFromGraph.pullback))
 
 
 def _simplified(node: Apply, inputs: list[Variable]) -> list[Variable] | None:

@@ -66,10 +66,13 @@ class Resharder:
 
     In a ``differentiable`` graph a replicated value has a replicated cotangent. So it is marked by
     ``replicate`` wherever ranks begin to treat it differently, which sums their cotangents.
+
+    If the graph is ``summed`` too, its results are each rank's share of a sum. Then so are all
+    cotangents, and the caller adds up those of the leaves. Nothing is marked.
     """
 
-    def __init__(self, grid: Grid, differentiable: bool) -> None:
-        self.grid, self.differentiable = grid, differentiable
+    def __init__(self, grid: Grid, differentiable: bool, summed: bool = False) -> None:
+        self.grid, self.differentiable, self.summed = grid, differentiable, summed
         self.marks: dict[tuple[Variable, MeshAxes], Variable] = {}
         # In a list, each array's gradient runs even if only another's is asked for. Its cotangent
         # is then zero, but zero times an infinite derivative would be NaN.
@@ -80,7 +83,7 @@ class Resharder:
     ) -> Variable:
         axes = tuple(sorted(mesh_axes))
         is_number = isinstance(x, Constant) and np.size(x.data) == 1
-        if not (self.differentiable and axes and is_float(x)) or is_number:
+        if self.summed or not (self.differentiable and axes and is_float(x)) or is_number:
             return x
         if (x, axes) not in self.marks:
             # Parameters share one exchange. Data stay out of it, as few want their gradient.
@@ -96,14 +99,16 @@ class Resharder:
         if self.differentiable and op != "sum" and is_float(x):
             # PyTensor gives every tied maximum the full gradient, and so must we.
             return getattr(self.stacked(x, mesh_axes, where, replicated), op)(axis=0)
-        settings: dict[str, Any] = {"replicated": replicated, "company": self._company}
+        settings = self._settings(replicated)
         return Transfer(Kind.ALL_REDUCE, mesh_axes, where, x.type.shape, op, **settings)(x)
 
     def stacked(self, x: Variable, mesh_axes: MeshAxes, where: str, replicated: bool) -> Variable:
         """The values of all ranks along these mesh axes, on a new first axis."""
         shape = (self.grid.count(mesh_axes), *x.type.shape)
-        settings: dict[str, Any] = {"replicated": replicated, "company": self._company}
-        return Transfer(Kind.ALL_GATHER, mesh_axes, where, shape, **settings)(x)
+        return Transfer(Kind.ALL_GATHER, mesh_axes, where, shape, **self._settings(replicated))(x)
+
+    def _settings(self, replicated: bool) -> dict[str, Any]:
+        return {"replicated": replicated and not self.summed, "company": self._company}
 
     def reduce(self, x: Variable, source: Spread, target: Spread, where: str) -> Variable:
         """Reduce the terms that ``target`` has no more. It may split the result on new axes."""
@@ -159,7 +164,10 @@ class Resharder:
         x = self.moved(x, source.cuts, target.cuts, lengths, where)
 
         new_terms = tuple(m for m in target.sharding.where(SUM) if source.sharding[m] != SUM)
-        if new_terms:  # The first rank's term is the value, and the others' are zero.
+        if new_terms and self.summed and is_float(x):
+            # Every rank must go on using the value, so that all take part in its gradient.
+            x = x / np.array(self.grid.count(new_terms), x.dtype)
+        elif new_terms:  # The first rank's term is the value, and the others' are zero.
             x = self.marked(x, new_terms, where)
             x = pt.switch(np.array(self.grid.position(new_terms) == 0), x, np.zeros((), x.dtype))
         return x
@@ -168,7 +176,7 @@ class Resharder:
         self, x: Variable, axis: int, cut: Cut, length: StaticOrSymbolic, where: str
     ) -> Variable:
         shape = _changed(x.type.shape, axis, length)
-        settings: dict[str, Any] = {"axis": axis, "replicated": True, "company": self._company}
+        settings = {"axis": axis, **self._settings(replicated=True)}
         return Transfer(Kind.ALL_GATHER, cut.mesh_axes, where, shape, **settings)(x, _sizes(cut))
 
     def sliced(self, x: Variable, cuts: Mapping[int, Cut], where: str) -> Variable:

@@ -27,7 +27,9 @@ from platoon_ops.ops.shape_kernels import eval_or_apply
 from platoon_ops.sharding import _extents
 from platoon_ops.sharding._analysis import Analysis
 from platoon_ops.sharding._cuts import Cut
+from platoon_ops.sharding._lengths import Length
 from platoon_ops.sharding._lowering import Lowering, padded
+from platoon_ops.sharding._prepare import constant_data
 from platoon_ops.sharding._rules.slicing import full_index, ranges_of
 from platoon_ops.sharding._signature import (
     Label,
@@ -53,6 +55,10 @@ def _advanced(op: Op, node: Apply, graph: Analysis) -> Signature:
 
 def _counted_axis(index: Variable, graph: Analysis) -> int | None:
     """If an index is ``arange(n)``, perhaps with axes added, the axis along which it counts."""
+    if (fixed := constant_data(index)) is not None:  # The range may have been folded.
+        counts = np.array_equal(fixed.ravel(), np.arange(fixed.size))
+        long_axes = [k for k, n in enumerate(index.type.shape) if n != 1]
+        return long_axes[0] if counts and len(long_axes) == 1 else None
     axis = 0
     if index.owner and isinstance(index.owner.op, DimShuffle) and index.owner.inputs[0].ndim == 1:
         if 0 not in index.owner.op.new_order:
@@ -199,15 +205,21 @@ def _masked(node: Apply, first: int, graph: Analysis) -> Signature:
     if not graph.demand_equal(node, graph.shape(node.inputs[0])[axis], graph.shape(mask)[0]):
         return no_split(node, "its shapes do not fit")
 
+    fixed = constant_data(mask)
+
     def held(here: Lowering, mesh_axes: MeshAxes) -> Cut:
         return here.cut_of(first, 0, mesh_axes)[0]
 
     def counted(here: Lowering, mesh_axes: MeshAxes) -> Cut:
-        own = here.block_of(first, {0: held(here, mesh_axes)})
+        cut = held(here, mesh_axes)
+        if fixed is not None and cut.is_static:  # All ranks can count for all.
+            counts = np.array([fixed[start:stop].sum() for start, stop in cut.extents])
+            return cut.derived(eval_or_apply(_extents.of_sizes, counts))
+        own = here.block_of(first, {0: cut})
         if (own, mesh_axes) not in here.cuts.of_masks:
             counts = here.resharder.stacked(own.sum(dtype="int64"), mesh_axes, here.where, True)
             extents = eval_or_apply(_extents.of_sizes, counts)
-            here.cuts.of_masks[own, mesh_axes] = held(here, mesh_axes).derived(extents)
+            here.cuts.of_masks[own, mesh_axes] = cut.derived(extents)
         return here.cuts.of_masks[own, mesh_axes]
 
     def lower(here: Lowering) -> list[Variable]:
@@ -228,6 +240,8 @@ def _masked(node: Apply, first: int, graph: Analysis) -> Signature:
     signature = Signature([table, covered], [picked], whole=set(covered[1:]), lower=lower)
     signature.resized = {axis: lambda here, mesh_axes: (counted(here, mesh_axes), False)}
     signature.is_view = True  # It is no view, but splitting a whole one would take an exchange.
+    if fixed is not None:
+        signature.lengths = {axis: Length(int(fixed.sum()))}
     if first == 2:
         y = broadcast_labels(node.inputs[1], picked)
         signature.inputs, signature.outputs = [table, y, covered], [table]

@@ -7,6 +7,7 @@ from pytensor.compile.ops import DeepCopyOp, ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import special
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import SearchsortedOp
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
@@ -52,6 +53,18 @@ def _elemwise(op: Elemwise, node: Apply, graph: Analysis) -> Signature:
             or all(_is_finite_number(node.inputs[k]) for k in everything if k != index)
         )
     return signature
+
+
+def _entrywise(op: Op, node: Apply, graph: Analysis) -> Signature:
+    """These have inner graphs, which must stay hidden from rewrites that mishandle infinities."""
+    labels = broadcast_labels(node.outputs[0], range(node.outputs[0].ndim))
+    inputs = [broadcast_labels(x, labels) for x in node.inputs]
+    return Signature(inputs, [labels], lower=lambda here: [op(*here.inputs())])
+
+
+for _name in ("LogAddExp", "XLogY", "XLog1PY"):
+    if hasattr(special, _name):  # An early PyTensor has no ops for them.
+        rule.register(getattr(special, _name), _entrywise)
 
 
 def _fill(node: Apply, graph: Analysis, signature: Signature) -> Signature:
