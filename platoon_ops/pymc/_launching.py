@@ -45,6 +45,8 @@ def on_shards(
     asked = max(len(hosts), 1) if ranks is None else count_ranks(ranks)
     starts_ranks = size == 1 and (asked > 1 or bool(hosts))
     count = count_shards(shards, asked if starts_ranks else size)
+    if dim is None and isinstance(model, ShardedModel):
+        dim = model.shard_dims
     split = planned(model, dim, count)
     if rank == 0:
         Report(model, split).warn()

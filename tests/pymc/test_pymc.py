@@ -39,7 +39,7 @@ def in_python():
         yield
 
 
-def evaluate(model, like):
+def evaluate(model, like, exchanges=2):
     """The log-probability and its gradient at a random point."""
     point = make_initial_point_fn(model=like, jitter_rvs=set(like.free_RVs))(3)
     function = model.logp_dlogp_function(ravel_inputs=True)
@@ -47,7 +47,7 @@ def evaluate(model, like):
     function(flat)
     WORKER.counters(reset=True)
     logp, gradient = function(flat)
-    assert sum(traffic.calls for traffic in WORKER.counters().values()) <= 2
+    assert sum(traffic.calls for traffic in WORKER.counters().values()) <= exchanges
     return np.append(logp, gradient)
 
 
@@ -68,8 +68,8 @@ def test_own_rows_give_the_serial_gradient(build):
         (models.regression, ""),
         (models.mixture, ""),
         (models.categories, ""),
-        (models.with_scan, "y needs all rows for Scan"),
-        (models.mixing, "joint mixes the rows"),
+        (models.with_scan, ""),
+        (models.mixing, "in joint: SolveTriangular needs all 23 rows at once"),
     ],
 )
 def test_a_finished_model_gives_the_serial_gradient(build, repeats):
@@ -77,11 +77,12 @@ def test_a_finished_model_gives_the_serial_gradient(build, repeats):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = on_shards(lambda model: model, serial, "obs", None, None, ())
-    assert_same(evaluate(model, serial), evaluate(serial, serial), 1e-10)
+    found = evaluate(model, serial, exchanges=np.inf if repeats else 2)
+    assert_same(found, evaluate(serial, serial), 1e-10)
     notes = "".join(str(w.message) for w in caught if "repeats" in str(w.message))
     assert R or (repeats in notes and bool(repeats) == bool(notes))
     if not repeats and N > 1:
-        inputs = graph_inputs(model.own_potentials)
+        inputs = graph_inputs([model.logp()])
         data = [
             x.get_value() if isinstance(x, SharedVariable) else getattr(x, "data", 0)
             for x in inputs
@@ -194,10 +195,8 @@ def test_mistakes_are_named():
         pm.sample(5, model=model, chains=1, random_seed=R, quiet=True)
     with pytest.raises(PlatoonError, match="the data of rank 1 differs"):
         ppm.sample(models.regression(slice(R, R + 9)), shard_dim="obs")
-    with pm.Model(coords={"obs": range(LENGTH)}) as joint:
-        pm.MvNormal("joint", pm.Normal("a") * X[:, 0], np.eye(LENGTH), observed=Y, dims="obs")
-    with pytest.raises(ValueError, match="factors along 'obs': the log-probability of joint"):
-        ppm.sample(joint, shard_dim="obs")
+    with pytest.raises(ValueError, match="shard_dim is 'row', and the model has"):
+        ppm.sample(models.regression(ALL), shard_dim=["obs", "row"])
 
 
 SHORT = {"draws": 4, "tune": 4, "quiet": True, "nuts": {"max_treedepth": 2}}
