@@ -29,10 +29,11 @@ from channel._diagnostics.events import install_event_handler
 from channel._diagnostics.rejection import announce_rejection
 from channel._runtime.abort import abort_if_uncatchable, report
 from channel._runtime.callsites import SITE_BYTES, CallSite, Program, members
+from channel._runtime.control_messages import ControlMessages
 from channel._runtime.dispatch import run_collective, run_message
 from channel._runtime.loader import load_engine
 from channel._runtime.mpi import rank_and_size
-from channel._runtime.runtime import dismissed_ranks, running_comparisons
+from channel._runtime.runtime import dismissed_ranks, get_runtime, running_comparisons
 from channel._shared_params import CONNECTED_PARAMETERS
 from channel.launcher._interrupts import run_interruptible
 from channel.launcher._warm import must_start_ranks
@@ -80,6 +81,7 @@ __all__ = [
     "known_place",
     "rank_and_size",
     "spans_hosts",
+    "control_messages",
     "dismissed_ranks",
     "running_comparisons",
     "CONNECTED_PARAMETERS",
@@ -101,6 +103,11 @@ __all__ = [
 ]
 
 install_event_handler()
+
+
+def control_messages() -> ControlMessages:
+    """Small messages between ranks, for which neither the sender nor the receiver ever waits."""
+    return get_runtime().control
 
 
 def numba_entry_points() -> ModuleType:

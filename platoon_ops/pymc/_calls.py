@@ -1,7 +1,9 @@
 """What the functions that sample, fit and predict have in common."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,31 @@ from platoon_ops.pymc import _results
 from platoon_ops.pymc._groups import own_group
 from platoon_ops.pymc._launching import Job, on_shards
 from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._variables import as_list
+
+Result = TypeVar("Result")
+
+
+def also_in_pymc_order(*names: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Let a function whose first parameter is the model be called as its PyMC counterpart is.
+
+    A call that begins with a number or a string has PyMC's positional parameters, ``names``.
+    """
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        @functools.wraps(function)
+        def in_either_order(*args: Any, **options: Any) -> Result:
+            if not args or not isinstance(args[0], Number | str):
+                return function(*args, **options)
+            if len(args) > len(names):
+                raise TypeError(
+                    f"After {', '.join(names)}, {function.__name__} takes keyword arguments only."
+                )
+            return function(**dict(zip(names, args, strict=False)), **options)
+
+        return in_either_order
+
+    return decorate
 
 
 def is_rank_zero() -> bool:
@@ -59,8 +86,16 @@ def gather_or_slice(
     if gather or rank_and_size()[1] == 1:
         return tree
     group = own_group(shards)
-    length = int(model.dim_lengths[shard_dim].eval(mode="FAST_COMPILE"))
-    rows = {shard_dim: even_slice(length, group.rank or 0, group.size)}
+    rows = {}
+    for dim in _row_dims(model) if shard_dim is None else as_list(shard_dim):
+        length = int(model.dim_lengths[dim].eval(mode="FAST_COMPILE"))
+        rows[dim] = even_slice(length, group.rank or 0, group.size)
     return tree.map_over_datasets(
         lambda data: data.isel(rows, missing_dims="ignore").copy(deep=True)
     )
+
+
+def _row_dims(model: Any) -> set[str]:
+    """Return the first dimension of each observed variable, where that has a name."""
+    dims = [model.named_vars_to_dims.get(rv.name) for rv in model.observed_RVs]
+    return {each[0] for each in dims if each and each[0] is not None}

@@ -10,6 +10,7 @@ import xarray as xr
 from platoon_ops._compat.pymc_functions import find_map
 from platoon_ops.pymc import _results
 from platoon_ops.pymc._calls import (
+    also_in_pymc_order,
     child_seed,
     compile_options,
     gather_or_slice,
@@ -27,6 +28,7 @@ def _find_map(model: DistributedModel, random_seed: Any, **options: Any) -> Any:
     return find_map(model, child_seed(common_generator(random_seed)), **options)
 
 
+@also_in_pymc_order("method")
 def find_MAP(
     model: Any = None,
     *,
@@ -38,6 +40,8 @@ def find_MAP(
     **options: Any,
 ) -> Any:
     """Run ``pymc.find_MAP`` with the log-probability divided among ranks.
+
+    As in PyMC, the method may come first: ``find_MAP("powell")``.
 
     Parameters
     ----------
@@ -93,6 +97,7 @@ def _fit(model: DistributedModel, random_seed: Any, **options: Any) -> Any:
     return [p.get_value() for p in fitted.params], fitted.hist
 
 
+@also_in_pymc_order("n", "method", "model", "random_seed")
 def fit(
     model: Any = None,
     n: int = 10_000,
@@ -105,6 +110,8 @@ def fit(
     **options: Any,
 ) -> Any:
     """Run ``pymc.fit`` (variational inference) with the log-probability divided among ranks.
+
+    As in PyMC, the number of iterations may come first: ``fit(1000)``.
 
     Parameters
     ----------

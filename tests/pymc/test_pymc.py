@@ -220,7 +220,7 @@ def test_rows_come_back_in_order_or_stay():
     own = ppm.sample(model, gather=False, **options)
     check_rows(own, OWN)
     check_rows(whole := ppm.gather(own, model))
-    finished = ppm.sample(models.regression(ALL), shard_dim="obs", **options)
+    finished = ppm.sample(models.regression(ALL), shard_dim="obs", shards=N, **options)
     check_rows(finished)
     assert_same(finished["posterior"]["beta"], whole["posterior"]["beta"], 1e-7)
     WORKER.assert_replicated(whole["posterior"]["beta"].values)

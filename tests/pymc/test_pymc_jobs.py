@@ -1,6 +1,7 @@
 """PyMC from a notebook, and PyMC's own samplers where they cannot keep the ranks in step."""
 
 import json
+import re
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -35,8 +36,7 @@ def test_the_notebook(tmp_path):
         manager.shutdown_kernel(now=True)
     text = "".join(message["content"].get("text", "") for message in shown)
     assert "NUTS[nutpie]" in text and "gap in standard errors" in text
-    (bar,) = [line for line in text.split("\n") if "Sampling:" in line]
-    assert "800/800" in bar
+    assert "chain 0: 400/400 draws" in text and "chain 1: 400/400 draws" in text
     assert any("image/png" in message["content"].get("data", ()) for message in shown)
 
 
@@ -51,7 +51,11 @@ def test_progress_needs_no_more_than_pymc_does(tmp_path):
     """)
     result = run_job(2, tmp_path / "job.py", env={"PYTENSOR_FLAGS": "mode=FAST_COMPILE"})
     assert result.returncode == 0, result.stderr
-    assert " 0/60 draws" in result.stderr and "60/60 draws" in result.stderr
+    assert "Starting 2 chain(s) on 2 rank(s), with 1 for each" in result.stderr
+    assert "Compiling" in result.stderr and "\r" not in result.stderr
+    for chain in (0, 1):
+        line = rf"chain {chain}: 30/30 draws, \d+ divergences, step size \S+, \S+ gradients/draw"
+        assert len(re.findall(line, result.stderr)) == 1
 
 
 def test_started_ranks_know_the_variables_in_the_options(monkeypatch):
