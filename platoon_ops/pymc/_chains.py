@@ -20,7 +20,7 @@ from platoon_ops._compat.supervisor import POLL_SECONDS, ChainProgress, DrawsFro
 from platoon_ops.pymc._agreement import Agreement, agree_on_signal
 from platoon_ops.pymc._calls import child_seed
 from platoon_ops.pymc._groups import all_gather_objects, common_generator
-from platoon_ops.pymc._interrupts import Interrupts, caught_interrupts
+from platoon_ops.pymc._interrupts import Interrupts, interrupts_of_rank
 from platoon_ops.pymc._progress import Display, Screen, describe
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class _Run:
             from platoon_ops.pymc import _stream
 
             self._stream = _stream.ChainStream(store, self._chain, self._request.draws, self._names)
-        self._interrupts.is_deferring = True
+        self._interrupts.defer()
 
     def draws_allowed(self) -> int:
         return self._agreement.draws_allowed()
@@ -177,7 +177,7 @@ class _Run:
 
     def await_other_groups(self) -> None:
         """Sleep until all have ended. In an exchange, a wait of hours would count as a hang."""
-        self._interrupts.is_deferring = True
+        self._interrupts.defer()
         pause = 0.001
         while self._groups_running:
             time.sleep(pause)
@@ -215,19 +215,19 @@ def run_chains(model: Any, request: Request) -> Outcome:
     """Run this group's share of the chains, one after another, and return all groups' chains."""
     rank, size = rank_and_size()
     shards = model.group.size
-    with caught_interrupts() as interrupts:
-        run = _Run(model, request, interrupts)
-        try:
-            own = _own_chains(model, request, run)
-        finally:
-            run.announce_end()
-        run.await_other_groups()
-        found = [(own, run.seconds, run.complaint())]
-        if size > shards:
-            same_shard = Group(tuple(range(rank % shards, size, shards)))  # One of each group.
-            found = all_gather_objects(found[0], "chains", same_shard)
-        agree_on_signal(interrupts)
-        trees, seconds, complaints = zip(*found, strict=True)
-        chains = dict(sorted(item for own in trees for item in own.items()))
-        complaint = next(filter(None, complaints), None)
-        return Outcome(chains, max(seconds), interrupts.received, complaint)
+    interrupts = interrupts_of_rank()
+    run = _Run(model, request, interrupts)
+    try:
+        own = _own_chains(model, request, run)
+    finally:
+        run.announce_end()
+    run.await_other_groups()
+    found = [(own, run.seconds, run.complaint())]
+    if size > shards:
+        same_shard = Group(tuple(range(rank % shards, size, shards)))  # One of each group.
+        found = all_gather_objects(found[0], "chains", same_shard)
+    agree_on_signal(interrupts)
+    trees, seconds, complaints = zip(*found, strict=True)
+    chains = dict(sorted(item for own in trees for item in own.items()))
+    complaint = next(filter(None, complaints), None)
+    return Outcome(chains, max(seconds), interrupts.received, complaint)

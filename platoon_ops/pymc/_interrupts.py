@@ -23,14 +23,16 @@ class Interrupts:
     ----------
     received : signal.Signals or None
         SIGTERM if that has come, and else SIGINT if that has.
-    is_deferring : bool
-        Set this once there are draws to lose. Until then, a signal ends the call at once.
     """
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self.is_deferring = False
+        self._is_deferring = False
         self._has_had_ctrl_c = False
+
+    def defer(self) -> None:
+        """From now on there are draws to lose. Until now, a signal ends the call at once."""
+        self._is_deferring = True
 
     def note(self, number: signal.Signals | None) -> None:
         """Record a signal, which may have come to another rank."""
@@ -39,7 +41,7 @@ class Interrupts:
 
     def handle(self, number: int, frame: FrameType | None) -> None:
         self.note(signal.Signals(number))
-        if not self.is_deferring:
+        if not self._is_deferring:
             raise _Interrupted
         # A second Ctrl-C gives the draws up. SIGTERM does not, since wrappers send it repeatedly.
         if number == signal.SIGINT:
@@ -52,34 +54,61 @@ _active: Interrupts | None = None
 _owes_sigterm = False
 
 
+def _is_main_thread() -> bool:
+    """Whether handlers can be set here."""
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextlib.contextmanager
 def caught_interrupts() -> Iterator[Interrupts]:
-    """Handle SIGINT and SIGTERM within this context. One inside another shares its record."""
+    """Handle SIGINT and SIGTERM within this context, in the process that calls ``sample``."""
     global _active
-    if threading.current_thread() is not threading.main_thread():
-        yield Interrupts()  # Python runs handlers on the main thread alone.
-        return
-    if _active is not None:
-        yield _active
+    interrupts = Interrupts()
+    if not _is_main_thread():
+        yield interrupts
         return
     if _owes_sigterm:
         signal.raise_signal(signal.SIGTERM)
-    _active = interrupts = Interrupts()
+    previous = {}
     try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(_forget_active)
+        try:
+            _active = interrupts
             for number in SIGNALS:
+                # None stands for a handler in C, which could not be put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, interrupts.handle))
+                    previous[number] = signal.signal(number, interrupts.handle)
             yield interrupts
-    except _Interrupted:
-        when = "again" if interrupts.is_deferring else "before its first draw"
-        give_up(interrupts.received, f"Sampling was interrupted {when}, so there is no result.")
+        finally:
+            _active = None
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    except (_Interrupted, KeyboardInterrupt):
+        give_up(interrupts.received, "Sampling was interrupted before it had a result.")
 
 
-def _forget_active() -> None:
-    global _active
-    _active = None
+def note_signal(number: signal.Signals) -> None:
+    """Tell the call under way of a signal that another handler has taken for it."""
+    if _active is not None:
+        _active.note(number)
+
+
+class _OnStartedRank(Interrupts):
+    """A rank that was started for the call has no handlers until it samples.
+
+    So a signal ends it at once, even inside a compiler. The launcher removes the handlers later.
+    """
+
+    def defer(self) -> None:
+        super().defer()
+        for number in SIGNALS:
+            signal.signal(number, self.handle)
+
+
+def interrupts_of_rank() -> Interrupts:
+    """Return the record of this rank's signals, which under a launcher is the caller's."""
+    if not _is_main_thread():
+        return Interrupts()
+    return _active or _OnStartedRank()
 
 
 def give_up(received: signal.Signals | None, reason: str) -> NoReturn:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import channel
-from channel.extend import rank_and_size
+from channel.extend import rank_and_size, run_interruptible
 from platoon_ops.pymc._groups import count_shards, own_group
+from platoon_ops.pymc._interrupts import note_signal
 from platoon_ops.pymc._report import Report
 from platoon_ops.pymc._sharded import (
     ShardDim,
@@ -53,7 +53,8 @@ def on_shards(
     lean = likelihood_only(model, split.frozen, dim)
     if starts_ranks:
         # In one pickle, so that variables in the job's options stay the model's.
-        return channel.run(_run_shard, asked, (job, lean, count), hosts=hosts)[0]
+        args = (job, lean, count)
+        return run_interruptible(_run_shard, asked, args, hosts=hosts, on_signal=note_signal)[0]
     require_same_data(split.frozen)
     lean.group = own_group(count)
     return job(lean)

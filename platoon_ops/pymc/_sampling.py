@@ -221,7 +221,7 @@ def sample(
         try:
             job = functools.partial(run_chains, request=request)
             outcome = run_job(job, model, ranks, shard_dim, per_chain, hosts)
-            interrupts.is_deferring = True
+            interrupts.defer()
         finally:
             if destination is not None:
                 destination.release_if_unused()
