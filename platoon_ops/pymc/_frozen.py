@@ -11,12 +11,14 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import All
 from pytensor.tensor.random.type import RandomType
 
+from platoon_ops._compat.pymc import stabilized_for_gradient
 from platoon_ops.pymc._variables import as_plain_tensor, typed_like
 from platoon_ops.sharding._partitioner import prepared
 
@@ -86,6 +88,9 @@ def freeze(
 
     graphs = clone_replace(graphs, replacements, rebuild_strict=False)
     graphs = prepared(graphs, {}, {}, differentiable=True)  # So that an einsum's data folds too.
+    if any(isinstance(node.op, Scan) for node in toposort(graphs)):
+        # This merges equal parts of a step, each of which would else get a gradient of its own.
+        graphs = stabilized_for_gradient(graphs)
     rewrites = ["canonicalize", "stabilize", "ShapeOpt"]
     if not model.check_bounds:
         rewrites.append("local_remove_check_parameter")

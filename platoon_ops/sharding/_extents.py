@@ -365,3 +365,20 @@ def touching_windows(
         if extents[index, 0] < extents[index, 1] and first < stop:
             result[index, 0], result[index, 1] = first, stop
     return result
+
+
+@kernel
+def of_sorted_index(extents: Matrix, index: Vector) -> Matrix:
+    """Return the extents of the runs of a sorted index that point into each block."""
+    return np.searchsorted(index, extents.copy().ravel()).reshape(extents.shape)
+
+
+@kernel
+def under_sorted_index(extents: Matrix, index: Vector) -> Matrix:
+    """Return the window of a table into which each block of a sorted index points."""
+    windows = np.zeros(extents.shape, np.int64)
+    for row in range(len(extents)):
+        if extents[row, 0] < extents[row, 1]:
+            windows[row, 0] = index[extents[row, 0]]
+            windows[row, 1] = index[extents[row, 1] - 1] + 1
+    return windows

@@ -67,7 +67,7 @@ def emit_loop(emitter: "Emitter", node: Apply) -> None:
     inputs = [inner[x] for x in loop.inputs]
     fixed = {x: x.type() for x in _invariants(inputs, outputs)}
     outputs, sent = build_exchanges(
-        rebuild(outputs, dict(fixed)), emitter.grid, emitter.sent_within
+        rebuild(outputs, dict(fixed)), emitter.grid, emitter.sent_within, emitter.resharder.summed
     )
     states = [stream.inputs for stream in loop.streams for _ in stream.outputs]
     for index, taps in enumerate(states):

@@ -74,7 +74,7 @@ def finish_graph(
         if not all(length.follows_from_shapes(watched) for length in pair)
     ]
     outputs = [*checked(emitter, blocks, demands), *others]
-    return build_exchanges(outputs, emitter.grid, emitter.sent_within)
+    return build_exchanges(outputs, emitter.grid, emitter.sent_within, emitter.resharder.summed)
 
 
 def ranks_at(grid: Grid, mesh_axes: MeshAxes) -> np.ndarray:

@@ -68,7 +68,8 @@ class Resharder:
     ``replicate`` wherever ranks begin to treat it differently, which sums their cotangents.
 
     If the graph is ``summed`` too, its results are each rank's share of a sum. Then so are all
-    cotangents, and the caller adds up those of the leaves. Nothing is marked.
+    cotangents, and the caller adds up those of the leaves. Nothing is marked, and the
+    caller may rewrite the graph before differentiating it, as PyMC does.
     """
 
     def __init__(self, grid: Grid, differentiable: bool, summed: bool = False) -> None:

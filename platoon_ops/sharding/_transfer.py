@@ -18,13 +18,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.type import DenseTensorType
 
 from channel.extend import Exchange, Kind
-from platoon_ops.ops.consume import Consume
+from platoon_ops.ops.consume import Consume, tie_both_ways
 from platoon_ops.ops.gather_scatter import AllGather, ReduceScatter
 from platoon_ops.ops.markers import Replicate
+from platoon_ops.ops.perform_op import is_float
 from platoon_ops.ops.redistribute import Redistribute, redistribution_table
 from platoon_ops.ops.reductions import AllReduce
 from platoon_ops.ops.shape_kernels import eval_or_apply
@@ -91,9 +92,14 @@ class Sent:
 
 
 def build_exchanges(
-    outputs: Sequence[Variable], grid: Grid, sent_within: dict[Op, list[Sent]]
+    outputs: Sequence[Variable], grid: Grid, sent_within: dict[Op, list[Sent]], pinned: bool = False
 ) -> tuple[list[Variable], list[Sent]]:
-    """Replace the transfers by exchanges. ``sent_within`` lists those of each scan."""
+    """Replace the transfers by exchanges. ``sent_within`` lists those of each scan.
+
+    ``pinned`` is for a graph that will be rewritten before it is differentiated or compiled.
+    """
+    if pinned:
+        outputs = _pinned(outputs, sent_within)
     nodes = list(toposort(outputs))
     followers: defaultdict[Apply, list[Apply]] = defaultdict(list)
     missing = {}
@@ -142,6 +148,32 @@ def build_exchanges(
             finish(each, [with_static_shape(result, each.op.shape)])
         sent.append(_record(together))
     return [new.get(x, x) for x in outputs], sent
+
+
+def _pinned(outputs: Sequence[Variable], sent_within: dict[Op, list[Sent]]) -> list[Variable]:
+    """Tie each transfer to the leaves that it is computed from, and the outputs to all transfers.
+
+    On a rank whose piece of a slice is empty, rewrites may find that an exchange's result is not
+    used, or that its input is constant. That rank must still run the exchange and its gradient.
+    """
+    new: dict[Variable, Variable] = {}
+    results = []
+    for node in toposort(outputs):
+        inputs = [new.get(x, x) for x in node.inputs]
+        exchanges = isinstance(node.op, Transfer) or sent_within.get(node.op)
+        for index, x in enumerate(inputs if exchanges else ()):
+            leaves = [
+                each
+                for each in graph_inputs([x])
+                if is_float(each) and not isinstance(each, Constant)
+            ]
+            if is_float(x) and x.owner and leaves:
+                inputs[index] = tie_both_ways(x, *leaves)
+        new.update(zip(node.outputs, copy_node(node, inputs), strict=True))
+        if exchanges:
+            results += [new[x] for x in node.outputs if isinstance(x.type, DenseTensorType)]
+    outputs = [new.get(x, x) for x in outputs]
+    return [tie_both_ways(x, *results) if results and is_float(x) else x for x in outputs]
 
 
 def with_static_shape(x: Variable, shape: Sequence[int | None]) -> Variable:

@@ -10,8 +10,9 @@ from pytensor.compile import Mode
 from pytensor.link.vm import VMLinker
 from pytensor.tensor.basic import Join
 
+import platoon_ops.pymc as ppm
 import survey
-from oracle import WORKER, N, assert_same
+from oracle import WORKER, N, R, assert_same
 from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.pymc._launching import on_shards
 
@@ -41,29 +42,66 @@ def evaluate(model, like, mode=None):
     return np.append(*function(flat)), sum(entries)
 
 
-def check(name, rows, spread, mode=None):
-    """Return the part of the entries that is split, as counted in both runs, and the warnings."""
-    serial = MODELS[name](rows)
-    wanted, whole = evaluate(serial, serial)
+def for_sampling(model, shards=None):
+    return on_shards(lambda own: own, model, None, None, shards, ())
+
+
+def check(serial, spread, mode=None):
+    """Compare with the serial model. Return this rank's count of entries, and the warnings."""
+    wanted, _ = evaluate(serial, serial)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = spread(serial)
-    found, own = evaluate(model, serial, mode)
+    found, entries = evaluate(model, serial, mode)
     assert np.isfinite(wanted).all()
     assert_same(found, wanted, 1e-9)
     assert (WORKER.all_gather(found) == found).all()
-    most = WORKER.all_reduce(own, op="max")
-    split = (1 - most / whole) / (1 - 1 / N) if N > 1 else 1
-    return split, [str(each.message) for each in caught if "repeats" in str(each.message)]
+    return entries, [str(each.message) for each in caught if "repeats" in str(each.message)]
 
 
-def for_sampling(model):
-    return on_shards(lambda own: own, model, None, None, None, ())
+def worlds(names, in_ci):
+    """Every model runs on 1 to 4 ranks. CI runs those in ``in_ci``, on the ranks that it gives."""
+
+    def world(name, count):
+        marks = [] if in_ci.get(name) == count else [pytest.mark.slow]
+        return pytest.mark.world(count, marks=marks)
+
+    return [pytest.param(name, marks=[world(name, n) for n in (1, 2, 3, 4)]) for name in names]
 
 
-@pytest.mark.world(2)
-@pytest.mark.parametrize("name", survey.SPLIT)
-def test_the_rows_are_split(name):
-    split, warned = check(name, ROWS, for_sampling)
-    print(name, split)
-    assert split >= 0.9 and not warned
+IN_CI = {
+    **dict.fromkeys(["ordinal", "standardised_in_the_graph", "weibull_with_masks"], 2),
+    **dict.fromkeys(["item_response_long", "one_transformed_latent_a_row", "two_arms"], 2),
+    **dict.fromkeys(["ode_by_subject", "ode_in_long_format", "autoregression_by_unit"], 2),
+    **dict.fromkeys(["several_data_sets", "weighted_potential", "einsum_choice"], 2),
+    **dict.fromkeys(["named_dims", "sparse_design", "imputed_predictors", "dense_gp"], 2),
+    **dict.fromkeys(["cox_partial_likelihood", "survival_with_masks_as_data"], 4),
+    **dict.fromkeys(["one_latent_a_row", "stochastic_volatility"], 4),
+}
+
+
+@pytest.mark.parametrize("name", worlds(survey.SPLIT, IN_CI))
+def test_nine_tenths_of_the_work_are_split(name):
+    serial = MODELS[name](ROWS)
+    entries, warned = check(serial, for_sampling)
+    assert not warned
+    if N > 1:
+        # Not against the plain model, or the work on the data alone would count as a gain.
+        _, whole = evaluate(for_sampling(serial, shards=1), serial)
+        saved = 1 - WORKER.all_reduce(entries, op="max") / whole
+        assert saved >= 0.9 * (1 - 1 / N)
+
+
+@pytest.mark.parametrize("name", worlds(survey.MIXING, IN_CI))
+def test_models_that_mix_their_rows_are_right(name):
+    _, warned = check(MODELS[name](201), for_sampling)
+    if name in ("dense_gp", "correlated_rows") and N > 1 and R == 0:
+        assert "in y: Cholesky needs all 201 rows at once" in warned[0]
+
+
+@pytest.mark.parametrize(
+    "name", worlds(MODELS, {"survival_with_masks_as_data": 2, "linear": 4, "named_dims_panel": 2})
+)
+def test_few_rows_and_data_that_may_change(name):
+    """All dimensions are named, so that what can be split is split, however short."""
+    check(MODELS[name](5), lambda model: ppm.sharded(model, list(model.coords)))

@@ -137,6 +137,40 @@ def test_no_rank_repeats_it(name, static):
     assert gathering(with_gradient(build, *shapes, axis=axis, static=static)) == []
 
 
+SORTED = np.array([0, 0, 0, 1, 4, 4, 6, 6, 6, 6])
+CONSTANT_INDICES = {
+    "sorted": lambda x: x[SORTED],
+    "sorted, with another": lambda x: x[SORTED, np.arange(10) % 3],
+    "sorted, with a block unread": lambda x: x[np.array([0, 1, 1, 6])],
+    "a range": lambda x: x[np.arange(7), np.arange(7) % 3],
+    "a mask": lambda x: x[np.array([1, 1, 1, 0, 0, 0, 1], bool)] * sample(4, 3),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANT_INDICES)
+def test_a_constant_index_that_keeps_the_order_moves_no_rows(name):
+    x = pt.tensor(shape=(7, 3))
+    total = pt.sin(CONSTANT_INDICES[name](pt.exp(x))).sum()
+    assert kinds(compare([x], [total], [sample(7, 3)], shard={x: 0})) == ["all_reduce"]
+    for axis in (0, 1):
+        with_gradient(CONSTANT_INDICES[name], (7, 3), axis=axis, static=True)
+
+
+def test_a_sorted_index_serves_a_reader_with_other_blocks():
+    x, y = pt.tensor(shape=(7, 3)), pt.dmatrix()
+    picked = y[y[:, 0] < 9] * x[SORTED]
+    for shard in ({y: 0}, {x: 0, y: 0}):
+        compare([x, y], [picked], [sample(7, 3), sample(10, 3)], shard=shard)
+
+
+@pytest.mark.skipif(not hasattr(pt.special, "XLogY"), reason="This PyTensor has no such op.")
+def test_an_inner_graph_keeps_the_gradient_that_its_class_defines():
+    x, y = pt.dvector(), pt.dvector()
+    cost = sharding.partition(pt.special.xlogy(x, y).sum(), shard={x: 0})
+    found = pytensor.function([x, y], pytensor.grad(cost, x), mode=PYTHON)([0, 1, 0], [2, 3, 4])
+    np.testing.assert_allclose(found, np.log([2, 3, 4]))
+
+
 @pytest.mark.extended
 @pytest.mark.world(2, linkers=("python", "numba", "jax"))
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 With integers there are three ways to split. The indices can be split, and each rank looks up its
 own in the whole table. The table can be, and each rank gives the rows that it has and zeros for the
 rest. And in ``x[arange(n), y]`` both can be, since row ``i`` of the result comes from row ``i`` of
-``x``.
+``x``. Both can be too if a constant index is sorted, as the subjects of data in long format are:
+each rank then takes the run of indices that point into its own block of the table.
 """
 
 from typing import Any
@@ -120,6 +121,8 @@ class _ByIntegers:
             broadcast_labels(x, self.index_labels) for x in node.inputs[self.first :]
         ]
         whole: set[Label] = {axis for axis, each in self.ranges.items() if not each.is_full}
+        if self.first == 1 and (axis := self._sorted_axis()) is not None:
+            return self._by_runs(axis, indices, whole)
         if self.first == 1:
             if node.outputs[0].dtype == "bool":
                 whole.update(self.indexed)
@@ -135,6 +138,57 @@ class _ByIntegers:
         inputs = [self.table, broadcast_labels(node.inputs[1], self.picked), *indices]
         return Signature(
             inputs, [self.table], whole=whole, addends=(0,), summands=(0, 1), lower=self._put
+        )
+
+    def _sorted_axis(self) -> int | None:
+        """An axis of the table that is worth splitting, and whose index is constant and sorted."""
+        shapes = {self.serial[axis].type.shape for axis in self.indexed}
+        if self.counted or len(shapes) > 1 or len(self.index_labels) != 1:
+            return None
+        # A small table is better read whole, with the indices in even blocks.
+        if 2 * self.graph.size(self.node.inputs[0]) < self.graph.size(self.node.outputs[0]):
+            return None
+        for axis in self.indexed:
+            index, length = constant_data(self.serial[axis]), self.shape[axis].known
+            if index is None or length is None or (index[1:] < index[:-1]).any():
+                continue
+            if len(index) and 0 <= index[0] < index[-1] < length:
+                return axis
+        return None
+
+    def _by_runs(self, axis: int, indices: list[Labels], whole: set[Label]) -> Signature:
+        (label,) = self.index_labels
+        self.table[axis] = label
+        fixed = constant_data(self.serial[axis]).astype("int64")
+
+        def runs(here: Lowering, mesh_axes: MeshAxes) -> tuple[Cut, bool]:
+            held, is_free = here.cut_of(0, axis, mesh_axes)
+            extents = eval_or_apply(_extents.of_sorted_index, held.extents, fixed)
+            return held.derived(extents), is_free
+
+        def lower(here: Lowering) -> list[Variable]:
+            if label not in here.split:
+                return self._take(here)
+            cut = here.split[label]
+            window = cut.derived(eval_or_apply(_extents.under_sorted_index, cut.extents, fixed))
+            x = here.window(0, {axis: window}, is_halo=False)
+            x, index, is_own = self._own_index(here, x, discards=False)
+            if cut.is_static:
+                index[axis] = pt.constant(fixed[cut.start : cut.start + cut.size] - window.start)
+            else:
+                index[axis] = index[axis] - window.start
+            return [_own_or_zero(x[tuple(index)], is_own)]
+
+        if self.node.outputs[0].dtype == "bool":
+            whole.update(self.indexed)
+        return Signature(
+            [self.table, *indices],
+            [self.picked],
+            whole=whole,
+            resized={label: runs},
+            lengths={label: Length(len(fixed))},
+            summands=(0,),
+            lower=lower,
         )
 
     def _own_index(
@@ -172,8 +226,7 @@ class _ByIntegers:
 
     def _take(self, here: Lowering) -> list[Variable]:
         x, index, is_own = self._own_index(here, here.input(0), discards=False)
-        rows = x[tuple(index)]
-        return [rows if is_own is None else pt.switch(is_own, rows, np.zeros((), x.dtype))]
+        return [_own_or_zero(x[tuple(index)], is_own)]
 
     def _put(self, here: Lowering) -> list[Variable]:
         op, y = self.node.op, here.input(1)
@@ -192,6 +245,10 @@ class _ByIntegers:
             return [result]
         sizes = [here.split[axis].size if axis in here.split else None for axis in range(x.ndim)]
         return [result[tuple(map(slice, sizes))]]
+
+
+def _own_or_zero(rows: Variable, is_own: Variable | None) -> Variable:
+    return rows if is_own is None else pt.switch(is_own, rows, np.zeros((), rows.dtype))
 
 
 def _masked(node: Apply, first: int, graph: Analysis) -> Signature:
