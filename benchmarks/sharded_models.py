@@ -1,7 +1,17 @@
-"""A PyMC gradient on 2 ranks, against plain PyMC on one core. Run it with plain Python.
+"""Gradients a second of PyMC models on 2 ranks, against plain PyMC on one core and against peers.
 
-Both sides call the function that PyMC's NUTS calls, on a logistic regression with 10 features.
+Run it with plain Python. Both sides call the function that PyMC's NUTS calls, in turns. The peers,
+on both cores, are PyMC through JAX and Stan with reduce_sum. For Stan, set CMDSTAN to CmdStan's
+folder, and CXX to the compiler that it was built with; activating its conda environment sets both.
+The case "sweep" varies the rows of the regression, and has ``distribute`` too.
 """
+
+import argparse
+import importlib.util
+import math
+import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -9,33 +19,142 @@ from pytensor.graph.traversal import graph_inputs
 
 import channel
 import platoon_ops.pymc as ppm
-from platoon_ops.pymc._launching import on_shards
+import pymc_cases as models
+import pymc_peers as peers
 from timing import ONE_THREAD, take_turns
 
-FEATURES = 10
-ROWS = [250, 500, 1000, 2000, 5000, 20_000, 1_000_000]
+RANKS = 2
+#: About how long plain PyMC takes over one round, and over its whole run of nutpie, in seconds.
+ROUND, NUTPIE_RUN = 0.1, 5
+TREE_DEPTH = 6
+#: Rows and groups.
+SWEEP = [(rows, 0) for rows in (250, 500, 1000, 2000, 5000, 20_000, 1_000_000)]
+SWEEP += [(1_000_000, 100_000), (100_000, 100_000)]
 
 
-def make_data(rows, groups):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(rows, FEATURES))
-    return x, rng.integers(groups or 1, size=rows), (x[:, 0] > rng.logistic(size=rows)).astype(int)
+class Case(NamedTuple):
+    size: int
+    unit: str
+    make_data: Callable
+    build: Callable
+    #: Stan's grainsizes, of which 1 leaves the choice to Stan. A case with none has no peers.
+    grainsizes: tuple[int, ...] = ()
 
 
-def build(x, group, y, groups):
-    with pm.Model(coords={"obs": range(len(y))}) as model:
-        logits = pm.Data("x", x) @ pm.Normal("beta", shape=FEATURES) + pm.Normal("base")
-        if groups:
-            logits += (pm.HalfNormal("spread") * pm.Normal("z", shape=groups))[pm.Data("g", group)]
-        pm.Bernoulli("y", logit_p=logits, observed=pm.Data("seen", y), dims="obs")
-    return model
+REGRESSION = "rows", models.regression_data, models.regression
+CASES = {
+    "small-regression": Case(20_000, *REGRESSION, (1, 1250, 10_000)),
+    "regression": Case(1_000_000, *REGRESSION, (1, 2000, 20_000)),
+    "ode": Case(1000, "subjects", models.ode_data, models.ode, (1, 4, 32)),
+    "survival": Case(200_000, "patients", models.survival_data, models.survival),
+    "item-response": Case(200_000, "people", models.item_response_data, models.item_response),
+    "latent": Case(200_000, "rows", models.latent_data, models.latent),
+}
 
 
-def gradient(model):
-    function = model.logp_dlogp_function(ravel_inputs=True, trust_input=True)
-    size = sum(value.size for value in model.initial_point().values())
-    point = np.random.default_rng(1).normal(0, 0.1, size)
-    return lambda: function(point)
+def time_gradients(whole, spread, rounds):
+    """Check the ``spread`` models against ``whole``, and time them all in turns.
+
+    Return plain PyMC's results, and seconds a gradient: a row a round, ``whole`` first.
+    """
+    worker = channel.Worker()
+    serial, *others = (
+        model.logp_dlogp_function(ravel_inputs=True, trust_input=True) for model in [whole, *spread]
+    )
+    size = sum(value.size for value in whole.initial_point().values())
+    points = np.random.default_rng(1).normal(0, 0.1, (2, size))
+
+    def results(function):
+        values, gradients = zip(*(map(np.array, function(point)) for point in points), strict=True)
+        return np.array(values), np.array(gradients)
+
+    reference = peers.Reference(points, *results(serial))
+    for function in others:
+        values, gradients = results(function)
+        np.testing.assert_allclose(values, reference.values, rtol=1e-9)
+        np.testing.assert_allclose(gradients, reference.gradients, rtol=1e-9, atol=1e-8)
+
+    point = points[0]
+    calls = [lambda function=function: function(point) for function in [serial, *others]]
+    if worker.global_rank:
+        calls[0] = lambda: None
+    repeats = repeats_for(take_turns(calls[:1], 5).min())
+    return reference, take_turns(calls, rounds, repeats)
+
+
+def repeats_for(seconds):
+    return max(3, round(ROUND / seconds))
+
+
+def nutpie_rate(model, seconds):
+    """Gradients a second over one chain, with tuning. ``seconds`` sets the chain's length."""
+    draws = max(10, math.ceil(NUTPIE_RUN / seconds / 2**TREE_DEPTH / 2))
+    trace = pm.sample(
+        draws,
+        tune=draws,
+        model=model,
+        chains=1,
+        cores=1,
+        random_seed=0,
+        nuts_sampler="nutpie",
+        nuts={"max_treedepth": TREE_DEPTH},
+        discard_tuned_samples=False,
+        compute_convergence_checks=False,
+        quiet=True,
+    )
+    steps = sum(trace[group]["n_steps"].sum() for group in ("warmup_sample_stats", "sample_stats"))
+    return steps.item() / trace["posterior"].attrs["sampling_time"]
+
+
+def measure_on_ranks(case, rounds, nutpie):
+    worker = channel.Worker()
+    whole = case.build(case.make_data(case.size))
+    split = ppm.sharded(whole)
+    reference, times = time_gradients(whole, [split], rounds)
+    rates = None
+    if nutpie:
+        seconds = np.median(times[:, 0])
+        split_rate = nutpie_rate(split, seconds)
+        if not worker.global_rank:
+            rates = nutpie_rate(whole, seconds), split_rate
+        worker.barrier()
+    return None if worker.global_rank else (reference, times, rates)
+
+
+def show(contender, rate, ratio=None, note=""):
+    shown = "" if ratio is None else f"{ratio:.2f}x"
+    print(f"  {contender:<32}{rate:10.1f} / s{shown:>8}  {note}".rstrip(), flush=True)
+
+
+def compare(case, name, rounds, nutpie):
+    print(f"{name}, {case.size:,} {case.unit}", flush=True)
+    found = channel.run(measure_on_ranks, RANKS, (case, rounds, nutpie), env=ONE_THREAD)
+    reference, times, rates = found[0]
+    serial, split = np.median(times, axis=0)
+    low, ratio, high = np.percentile(times[:, 0] / times[:, 1], [25, 50, 75])
+    show("PyMC on one core", 1 / serial)
+    show(f"sharded on {RANKS} ranks", 1 / split, ratio, f"quartiles {low:.2f} to {high:.2f}")
+    if case.grainsizes:
+        compare_peers(case, reference, serial, rounds)
+    if nutpie:
+        show("in nutpie, PyMC on one core", rates[0])
+        show(f"in nutpie, sharded on {RANKS} ranks", rates[1], rates[1] / rates[0])
+
+
+def compare_peers(case, reference, serial, rounds):
+    """The ranks have ended by now, so each peer has both cores."""
+    data, repeats = case.make_data(case.size), repeats_for(serial)
+    if importlib.util.find_spec("jax"):
+        seconds = peers.time_jax(case.build(data), reference, rounds, repeats)
+        show("PyMC through JAX", 1 / seconds, serial / seconds)
+    else:
+        print("  without JAX, which is not installed")
+    if os.environ.get("CMDSTAN"):
+        program = case.build.__name__
+        seconds, best = peers.time_stan(program, data, case.grainsizes, reference, rounds, repeats)
+        show(f"Stan on {peers.THREADS} threads", 1 / seconds, serial / seconds, f"grainsize {best}")
+    else:
+        print("  without Stan, since CMDSTAN is not set to CmdStan's folder")
 
 
 def data_bytes(model):
@@ -44,35 +163,51 @@ def data_bytes(model):
     return sum(getattr(array, "nbytes", 0) for array in arrays)
 
 
-def measure(rows, groups):
-    data = make_data(rows, groups)
-    whole = build(*data, groups)
-    models = [
-        whole,
-        on_shards(lambda model: model, whole, "obs", None, None, ()),
-        ppm.distribute(build(*ppm.shard(*data), groups)),
-    ]
-    calls = list(map(gradient, models))
-    for call in calls[1:]:
-        np.testing.assert_allclose(call()[1], calls[0]()[1], rtol=1e-9, atol=1e-9)
-    if channel.Worker().global_rank:
-        calls[0] = lambda: None
-    times = take_turns(calls, 25, max(5, 400_000 // rows))
+def sweep_row(rows, groups, rounds):
+    data = models.regression_data(rows)
+    group = np.random.default_rng(2).integers(groups or 1, size=rows)
+
+    def build(x, y, group):
+        return models.regression({"x": x, "y": y, "group": group, "groups": groups})
+
+    columns = data["x"], data["y"], group
+    whole = build(*columns)
+    spread = [ppm.sharded(whole), ppm.distribute(build(*ppm.shard(*columns)))]
+    _, times = time_gradients(whole, spread, rounds)
     if not channel.Worker().global_rank:
         ratios = "".join(f"{r:12.2f}x" for r in np.median(times[:, :1] / times[:, 1:], 0))
-        memory = max(map(data_bytes, models[1:])) / data_bytes(whole)
-        print(
-            f"{rows:10}{groups:8}{1 / np.median(times[:, 0]):12.0f}{ratios}{memory:12.2f}x",
-            flush=True,
-        )
+        memory = max(map(data_bytes, spread)) / data_bytes(whole)
+        rate = 1 / np.median(times[:, 0])
+        print(f"{rows:10}{groups:8}{rate:12.0f}{ratios}{memory:12.2f}x", flush=True)
+
+
+def sweep(sizes, rounds):
+    print(
+        f"{'rows':>10}{'groups':>8}{'serial / s':>12}{'sharded':>13}{'distribute':>13}{'data':>13}"
+    )
+    channel.run(lambda: [sweep_row(*each, rounds) for each in sizes], RANKS, env=ONE_THREAD)
 
 
 def main():
-    print(
-        f"{'rows':>10}{'groups':>8}{'serial / s':>12}{'finished':>13}{'distribute':>13}{'data':>13}"
+    names = [*CASES, "sweep"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--size", type=int, help="rows or subjects, in place of each case's own")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument(
+        "--nutpie",
+        action="store_true",
+        help="also time whole runs of nutpie, in which every rank repeats the sampler's arithmetic",
     )
-    cases = [*((rows, 0) for rows in ROWS), (1_000_000, 100_000), (100_000, 100_000)]
-    channel.run(lambda: [measure(*case) for case in cases], 2, env=ONE_THREAD)
+    args = parser.parse_args()
+    if args.rounds < 1 or (args.size is not None and args.size < RANKS):
+        parser.error(f"--rounds must be 1 or more, and --size {RANKS} or more.")
+    for name in args.cases:
+        if name == "sweep":
+            sweep([(args.size, 0)] if args.size else SWEEP, args.rounds)
+        else:
+            case = CASES[name]
+            compare(case._replace(size=args.size or case.size), name, args.rounds, args.nutpie)
 
 
 if __name__ == "__main__":
