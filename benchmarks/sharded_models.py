@@ -176,9 +176,9 @@ def sweep_row(rows, groups, rounds):
     _, times = time_gradients(whole, spread, rounds)
     if not channel.Worker().global_rank:
         ratios = "".join(f"{r:12.2f}x" for r in np.median(times[:, :1] / times[:, 1:], 0))
-        memory = max(map(data_bytes, spread)) / data_bytes(whole)
+        memory = "".join(f"{data_bytes(model) / data_bytes(whole):12.2f}x" for model in spread)
         rate = 1 / np.median(times[:, 0])
-        print(f"{rows:10}{groups:8}{rate:12.0f}{ratios}{memory:12.2f}x", flush=True)
+        print(f"{rows:10}{groups:8}{rate:12.0f}{ratios}{memory}", flush=True)
 
 
 def sweep(sizes, rounds):
