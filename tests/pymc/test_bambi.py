@@ -48,9 +48,9 @@ def in_python():
 @pytest.mark.parametrize(
     ("formulas", "family"),
     [
-        (["y ~ x + bs(w, df=4) + (1 | site)", "sigma ~ x"], "gaussian"),
+        (["y ~ x + bs(w, df=4) + offset(w) + (1 | site)", "sigma ~ x"], "gaussian"),
         (["kind ~ x"], "categorical"),
-        pytest.param(["count ~ x + offset(w) + hsgp(w, m=4, c=1.5)"], "poisson", marks=WITH_HSGP),
+        pytest.param(["count ~ x + hsgp(w, m=4, c=1.5)"], "poisson", marks=WITH_HSGP),
         pytest.param(["kind ~ x + (x | site)"], "categorical", marks=pytest.mark.slow),
         pytest.param(["kind ~ x + w"], "cumulative", marks=pytest.mark.slow),
     ],
