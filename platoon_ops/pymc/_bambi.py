@@ -55,14 +55,26 @@ def _for_fit(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"inference_method": methods.pop()}
 
 
+def inner_model(model: Any) -> pm.Model:
+    """Return the PyMC model that a ``model`` argument stands for, which may be a Bambi model."""
+    return bambi.pymc_model(model) if bambi.is_bambi_model(model) else pm.modelcontext(model)
+
+
+def refuse_bambi(model: Any) -> None:
+    if bambi.is_bambi_model(model):
+        raise TypeError(
+            "This needs a PyMC model. A Bambi model goes to sample and explain, and has its own "
+            "predict and compute_log_likelihood."
+        )
+
+
 def check_for_predictions(trace: Any, model: Any) -> None:
     """Refuse a Bambi model, and warn if its draws are about to meet its inner PyMC model."""
-    cure = "Use the Bambi model's own predict and compute_log_likelihood."
-    if bambi.is_bambi_model(model):
-        raise TypeError(f"This needs a PyMC model. {cure}")
+    refuse_bambi(model)
     if bambi.is_built_by_bambi(model) and bambi.is_fitted_by_bambi(trace):
         warnings.warn(
             "These draws have Bambi's intercept, while the PyMC model inside a Bambi model needs "
-            f"that of the centred predictors, so the result would be wrong. {cure}",
+            "that of the centred predictors, so the result would be wrong. Use the Bambi model's "
+            "own predict and compute_log_likelihood.",
             stacklevel=3,
         )

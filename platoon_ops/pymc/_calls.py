@@ -9,6 +9,7 @@ import numpy as np
 
 from channel.extend import even_slice, rank_and_size
 from platoon_ops.pymc import _results
+from platoon_ops.pymc._bambi import refuse_bambi
 from platoon_ops.pymc._groups import own_group
 from platoon_ops.pymc._launching import Job, on_shards
 from platoon_ops.pymc._model import DistributedModel
@@ -53,6 +54,7 @@ def run_job(
     hosts: Sequence[str],
 ) -> Any:
     """Call ``job`` on a distributed model, or on the shards of an unsharded one."""
+    refuse_bambi(model)
     if not isinstance(model, DistributedModel):
         return on_shards(job, model, shard_dim, ranks, shards, hosts)
     _, size = rank_and_size()

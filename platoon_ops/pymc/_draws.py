@@ -150,7 +150,9 @@ def on_shares(
         _require_same_draws(draws)
         outcomes = all_gather_objects(_do_share(work, draws), "the results for the draws")
     else:
-        outcomes = channel.run(_do_share, int(ranks or len(hosts)), (work, draws), hosts=hosts)
+        outcomes = channel.run(
+            _do_share, int(ranks or len(hosts)), (work, draws), hosts=hosts, warm=True
+        )
     for text, category in dict.fromkeys(each for outcome in outcomes for each in outcome.warned):
         warnings.warn(text, category, stacklevel=4)
     for outcome in outcomes:

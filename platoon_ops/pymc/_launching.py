@@ -7,13 +7,13 @@ from channel.extend import rank_and_size, run_interruptible
 from platoon_ops.pymc._groups import count_shards, own_group
 from platoon_ops.pymc._interrupts import note_signal
 from platoon_ops.pymc._report import Report
+from platoon_ops.pymc._same_data import require_same_model
 from platoon_ops.pymc._sharded import (
     ShardDim,
     ShardedModel,
     count_ranks,
     likelihood_only,
     planned,
-    require_same_data,
 )
 
 #: What each rank runs on a model that is spread over its group, such as a sampler.
@@ -55,6 +55,6 @@ def on_shards(
         # In one pickle, so that variables in the job's options stay the model's.
         args = (job, lean, count)
         return run_interruptible(_run_shard, asked, args, hosts=hosts, on_signal=note_signal)[0]
-    require_same_data(split.frozen)
+    require_same_model(model)
     lean.group = own_group(count)
     return job(lean)

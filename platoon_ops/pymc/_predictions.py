@@ -12,28 +12,26 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from channel.extend import integer, rank_and_size
+from channel.extend import rank_and_size
 from platoon_ops.pymc import _results
 from platoon_ops.pymc._bambi import check_for_predictions
 from platoon_ops.pymc._calls import child_seed, gather_or_slice, is_rank_zero
 from platoon_ops.pymc._draws import Draws, Trace, on_shares
 from platoon_ops.pymc._groups import common_generator
 from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._sharded import ShardDim, count_ranks, named_dims
 from platoon_ops.pymc._summed import SummedModel
 from platoon_ops.pymc._variables import as_list
 
 
 def _divides_draws(
-    model: Any, ranks: int | None, shard_dim: str | Sequence[str] | None, hosts: Sequence[str]
+    model: Any, ranks: int | None, shard_dim: ShardDim, hosts: Sequence[str]
 ) -> bool:
     """Check the arguments that ask for ranks, and return whether these divide the draws."""
-    if ranks is not None and integer(ranks, "ranks") < 1:
-        raise ValueError(f"ranks must be 1 or more, not {ranks}.")
-    for dim in as_list(shard_dim or []):
-        if dim not in model.coords:
-            raise ValueError(f"shard_dim is {dim!r}, and the model has {list(model.coords)}.")
+    count = 1 if ranks is None else count_ranks(ranks)
+    named_dims(model, shard_dim)
     _, size = rank_and_size()
-    needs_new_ranks = size == 1 and (bool(hosts) or (ranks or 1) > 1)
+    needs_new_ranks = size == 1 and (bool(hosts) or count > 1)
     if isinstance(model, DistributedModel):
         if needs_new_ranks:
             raise ValueError(
@@ -68,7 +66,7 @@ def compute_log_likelihood(
     model: Any = None,
     *,
     ranks: int | None = None,
-    shard_dim: str | Sequence[str] | None = None,
+    shard_dim: ShardDim = None,
     hosts: Sequence[str] = (),
     gather: bool = True,
     extend_inferencedata: bool = False,
@@ -187,7 +185,7 @@ def sample_posterior_predictive(
     model: Any = None,
     *,
     ranks: int | None = None,
-    shard_dim: str | Sequence[str] | None = None,
+    shard_dim: ShardDim = None,
     hosts: Sequence[str] = (),
     gather: bool = True,
     random_seed: Any = None,

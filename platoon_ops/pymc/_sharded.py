@@ -8,13 +8,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 
-from channel import Group, PlatoonError
+from channel import Group
 from channel.extend import integer, rank_and_size
 from platoon_ops._compat.pymc import keep_coords
-from platoon_ops.pymc._distribute import data_digest
+from platoon_ops.pymc._bambi import inner_model, refuse_bambi
 from platoon_ops.pymc._frozen import Frozen, freeze
-from platoon_ops.pymc._groups import all_gather_objects, own_group
+from platoon_ops.pymc._groups import own_group
+from platoon_ops.pymc._pymc_functions import adapt_pymc_functions
 from platoon_ops.pymc._report import Report
+from platoon_ops.pymc._same_data import require_same_model
 from platoon_ops.pymc._split import Split
 from platoon_ops.pymc._summed import SummedModel
 from platoon_ops.pymc._variables import as_list, as_plain_tensor
@@ -34,6 +36,10 @@ class ShardedModel(SummedModel):
     #: Their lengths, where the model no longer has the dimensions.
     wanted: frozenset[int] = frozenset()
     _made_by = "shard"
+    has_all_rows = True
+
+    def spread_alike(self, copy: pm.Model) -> "ShardedModel":
+        return spread_over(copy, self.group, self.shard_dims)
 
     def _needs_exchange(self, terms: Sequence[Variable]) -> bool:
         return bool(terms)
@@ -75,17 +81,6 @@ def planned(model: pm.Model, shard_dim: ShardDim, count: int) -> Split:
         raise ValueError("The model has no free variable.")
     wanted = lengths_of(model, named_dims(model, shard_dim))
     return Split(freeze(model, [*model.basic_RVs, *model.potentials]), count, wanted)
-
-
-def require_same_data(frozen: Frozen) -> None:
-    """Raise on all ranks unless their models have the same data."""
-    digests = all_gather_objects(data_digest(frozen.graphs.values()), "sharded")
-    for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise PlatoonError(
-                f"Only a model that all ranks hold whole can be sharded, and the data of "
-                f"rank {rank} differs from rank 0's. If each has its own rows, use distribute."
-            )
 
 
 def likelihood_only(model: pm.Model, frozen: Frozen, shard_dim: ShardDim) -> ShardedModel:
@@ -146,6 +141,7 @@ def sharded(model: Any = None, shard_dim: ShardDim = None) -> Any:
     >>> round(float(ppm.sharded(model).compile_logp()({"mu": 0.0})), 2)
     -19.59
     """
+    refuse_bambi(model)
     source = pm.modelcontext(model)
     if isinstance(source, ShardedModel):
         source = source.source
@@ -153,7 +149,8 @@ def sharded(model: Any = None, shard_dim: ShardDim = None) -> Any:
         raise ValueError("The model is distributed already.")
     group = own_group(None)
     split = planned(source, shard_dim, group.size)
-    require_same_data(split.frozen)
+    require_same_model(source)
+    adapt_pymc_functions()
     if group.rank == 0:
         Report(source, split).warn()
     return spread_over(source, group, named_dims(source, shard_dim))
@@ -166,7 +163,7 @@ def explain(model: Any = None, *, ranks: int | None = None, shard_dim: ShardDim 
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         An ordinary model of all the data. By default, the one in context.
     ranks : int, optional
         How many ranks share one chain. By default, those of the job, or else 2.
@@ -188,7 +185,7 @@ def explain(model: Any = None, *, ranks: int | None = None, shard_dim: ShardDim 
       <0.1% in small parts
       the sampler's own arithmetic, on 1 parameter(s)
     """
-    source = pm.modelcontext(model)
+    source = inner_model(model)
     if isinstance(source, ShardedModel):
         source, shard_dim = source.source, shard_dim or source.shard_dims
     elif isinstance(source, SummedModel):
