@@ -4,11 +4,9 @@ PyMC's copies are always of the class ``Model``, and its samplers ask a model no
 processes. So a subclass has no say in either, unless the functions are wrapped.
 """
 
-import functools
 import inspect
-import sys
 from collections.abc import Callable, Container
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pymc as pm
@@ -55,27 +53,30 @@ def wrap_inference(wrapper: Wrapper) -> None:
 
 
 def _wrap(wrapper: Wrapper, *functions: Function) -> None:
-    """Replace each function in every module that has it, for the life of the process.
-
-    Libraries and scripts import these by name, so it is not enough to patch their home.
-    """
     for function in functions:
-        wrapped = _wrapped(function, wrapper)
-        for module in list(sys.modules.values()):
-            # Asking a module for an attribute may make it import things, and looking does not.
-            names = vars(module) if type(module) is ModuleType else {}
-            if names.get(function.__name__) is function:
-                names[function.__name__] = wrapped
+        _redirect(inspect.unwrap(function), wrapper)
 
 
-def _wrapped(function: Function, wrapper: Wrapper) -> Function:
+def _forward(*args: Any, _call: Function, **kwargs: Any) -> Any:
+    return _call(*args, **kwargs)
+
+
+def _redirect(function: Any, wrapper: Wrapper) -> None:
+    """Make all calls of a function go through ``wrapper``, for the life of the process.
+
+    Libraries and scripts have imported it by name, so replacing it in its module would miss their
+    calls. The function object stays, and gets the code of ``_forward``.
+    """
     signature = inspect.signature(function)
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
 
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(function, signature.bind(*args, **kwargs))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, signature.bind(*args, **kwargs))
 
-    return wrapped
+    function.__code__ = _forward.__code__
+    function.__defaults__, function.__kwdefaults__ = None, {"_call": call}
+    function.__wrapped__ = original  # For ``help`` and ``inspect``.
 
 
 def as_ordinary_model(model: pm.Model, without: Container[Variable]) -> pm.Model:

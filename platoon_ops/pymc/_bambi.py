@@ -29,6 +29,13 @@ def accepting_bambi(sample: Sampler) -> Sampler:
     @functools.wraps(sample)
     def sample_any_model(model: Any = None, *args: Any, **options: Any) -> xr.DataTree:
         if bambi.is_bambi_model(model):
+            if options.get("trace") is not None and model.center_predictors:
+                warnings.warn(
+                    "The draws are stored as they are sampled, with the intercept of the centred "
+                    "predictors. For Bambi's predict and plots, save the result that is returned, "
+                    "or build the model with center_predictors=False.",
+                    stacklevel=2,
+                )
             return bambi.fit_with_sampler(model, sample_inner_model, *args, **_for_fit(options))
         if bambi.is_built_by_bambi(model or pm.Model.get_context(error_if_none=False)):
             warnings.warn(

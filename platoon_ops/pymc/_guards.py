@@ -78,8 +78,9 @@ class NotDistributed(PerformOp):
 
     __props__ = ()
 
-    def make_node(self, x: Variable) -> Apply:
-        return Apply(self, [x], [pt.scalar()])
+    def make_node(self, *parameters: Variable) -> Apply:
+        """It takes all free variables, so that it is in the gradient of whichever stay free."""
+        return Apply(self, list(parameters), [pt.scalar()])
 
     def output_shapes(self, node: Apply, shapes: Any) -> list[Any]:
         return [()]

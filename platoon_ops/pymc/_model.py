@@ -34,7 +34,7 @@ class DistributedModel(SummedModel):
         return model
 
     def _guards(self, source: Any) -> list[Variable]:
-        guard = NotDistributed()(as_plain_tensor(source.free_RVs[0]))
+        guard = NotDistributed()(*map(as_plain_tensor, source.free_RVs))
         guard.name = "sum over ranks"
         return [guard]
 

@@ -59,7 +59,7 @@ def _unknown_copy(function: Function, call: BoundArguments) -> Any:
         warnings.warn(
             "This copy of a sharded model is an ordinary one, so every rank would repeat all of "
             "its work. Copy or change the sharded model's .source, and call sharded on the result.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return function(*call.args, **call.kwargs)
 

@@ -11,7 +11,7 @@ from jobs import ROOT, run_job
 pytestmark = pytest.mark.extended
 
 
-NOTEBOOK = ROOT / "examples" / "doctor_visits.ipynb"
+NOTEBOOK = ROOT / "examples" / "population_models.ipynb"
 
 SCRIPT = """
 import pymc as pm, channel, platoon_ops.pymc as ppm
@@ -23,8 +23,10 @@ pm.sample(10**5, model=ppm.distribute(model), quiet=True, {})
 
 
 def test_the_notebook(tmp_path):
+    pytest.importorskip("bambi")
     cells = [cell for cell in json.loads(NOTEBOOK.read_text())["cells"] if "outputs" in cell]
-    sources = ["ROWS, DRAWS, RANKS = 501, 200, 2", *("".join(cell["source"]) for cell in cells[1:])]
+    sizes = "SUBJECTS, ROWS, DRAWS, RANKS = 24, 501, 200, 2"
+    sources = [sizes, *("".join(cell["source"]) for cell in cells[1:])]
     manager, client = start_new_kernel(startup_timeout=120, cwd=tmp_path)
     shown = []
     try:
