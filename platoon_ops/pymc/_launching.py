@@ -47,6 +47,8 @@ def on_shards(
     count = count_shards(shards, asked if starts_ranks else size)
     if dim is None and isinstance(model, ShardedModel):
         dim = model.shard_dims
+    if size > 1:
+        require_same_model(model)
     split = planned(model, dim, count)
     if rank == 0:
         Report(model, split).warn()
@@ -55,6 +57,5 @@ def on_shards(
         # In one pickle, so that variables in the job's options stay the model's.
         args = (job, lean, count)
         return run_interruptible(_run_shard, asked, args, hosts=hosts, on_signal=note_signal)[0]
-    require_same_model(model)
     lean.group = own_group(count)
     return job(lean)

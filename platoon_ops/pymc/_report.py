@@ -155,7 +155,8 @@ class Report:
         )
 
     def _speedup(self) -> float:
-        return 1 / (1 - self.split_share + self.split_share / self._split.plan.grid.shape[0])
+        own = 1 - self.split_share + self.split_share / self._split.plan.grid.shape[0]
+        return 1 / (own + self._split.exchanges / self._total)
 
     def __str__(self) -> str:
         count = self._split.plan.grid.shape[0]
@@ -175,6 +176,10 @@ class Report:
             *(f"  {line}" for line in self._repeated_lines()),
             f"  the sampler's own arithmetic, on {parameters:,} parameter(s)",
         ]
+        if (share := self._split.exchanges / self._total) >= _NOTABLE_SHARE:
+            lines.append(
+                f"Passing values between rows takes as long as {_percent(share)} of the work."
+            )
         return "\n".join(lines)
 
 

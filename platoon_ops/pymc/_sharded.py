@@ -148,8 +148,8 @@ def sharded(model: Any = None, shard_dim: ShardDim = None) -> Any:
     elif isinstance(source, SummedModel):
         raise ValueError("The model is distributed already.")
     group = own_group(None)
-    split = planned(source, shard_dim, group.size)
     require_same_model(source)
+    split = planned(source, shard_dim, group.size)
     adapt_pymc_functions()
     if group.rank == 0:
         Report(source, split).warn()

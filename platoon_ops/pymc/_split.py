@@ -29,6 +29,7 @@ from platoon_ops.sharding._plan import Plan
 from platoon_ops.sharding._prepare import is_dense
 from platoon_ops.sharding._search import choose_axes
 from platoon_ops.sharding._spec import SUM, Grid, Partial, Sharding
+from platoon_ops.sharding._work import time_of_exchanges
 
 #: Data with this many entries is kept in a shared variable. Numba would copy a constant into the
 #: compiled code, which could then not be cached.
@@ -100,12 +101,15 @@ class Split:
         shardings: dict[Variable, Sharding] = {}
         #: The parameters whose rows only their own rank reads.
         self._in_blocks: dict[Variable, Sharding] = {}
+        #: The estimated time of the exchanges within the terms, in units of work.
+        self.exchanges = 0.0
         outputs = prepared(self._serial, {}, {}, differentiable=True)
         graph = Analysis(outputs, {}, differentiable=True)
         if count > 1:
             leaves = [x for x in graph_inputs(outputs) if hasattr(x.type, "shape")]
             shardings = choose_axes(graph, outputs, leaves, grid, wanted)
             trial = Plan(graph, grid, shardings, [(x, None) for x in outputs])
+            self.exchanges = time_of_exchanges(trial, free=shardings)
             for x in frozen.parameters.values():
                 if x in shardings and set(trial.wants(x)) == {shardings[x]}:
                     self._in_blocks[x] = shardings.pop(x)

@@ -1,0 +1,119 @@
+"""What is split of a finished model, what the user is told of it, and the corners of its values."""
+
+import re
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.traversal import graph_inputs
+
+import platoon_ops.pymc as ppm
+import survey
+from oracle import WORKER, N, R, assert_same
+from platoon_ops.pymc._launching import on_shards
+
+pytestmark = [pytest.mark.extended, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+Y = np.random.default_rng(0).normal(size=41)
+
+
+@pytest.fixture(autouse=True)
+def in_python():
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        yield
+
+
+def explained(capsys, model, **options):
+    """The whole text, and for each term its share of the work, its split part and its axis."""
+    ppm.explain(model, **options)
+    text = capsys.readouterr().out
+    rows = re.findall(r"^  (\S+) +<?([\d.]+)% +<?([\d.]+)% *(.*)$", text, re.MULTILINE)
+    return text, {name: (float(work), float(split), axis) for name, work, split, axis in rows}
+
+
+def test_explain_gives_each_terms_share(capsys):
+    with pm.Model(coords={"trial": range(1000), "registry": range(3000)}) as model:
+        b = pm.Normal("b")
+        for dim, labels in model.coords.items():
+            x, y = np.random.default_rng(1).normal(size=(2, len(labels)))
+            pm.Normal(f"in_{dim}", b * x, observed=y, dims=dim)
+    text, terms = explained(capsys, model, ranks=8)
+    assert text.startswith("On 8 ranks, 100.0% of the work")
+    assert terms["in_trial"] == (25.0, 100.0, "trial (1,000)")
+    assert terms["in_registry"] == (75.0, 100.0, "registry (3,000)")
+
+
+def test_explain_says_what_is_repeated_and_why(capsys):
+    text, _ = explained(capsys, survey.MIXING["exponential_smoothing"](300), ranks=4)
+    assert re.search(r"\d+\.\d% in y: the 300 steps of a scan follow one another", text)
+    with pm.Model() as model:
+        pm.Normal("y", pt.sort(pm.Normal("z", shape=500)), observed=np.arange(500.0))
+    assert "in y: SortOp needs all 500 rows at once" in explained(capsys, model)[0]
+    with pytest.raises(ValueError, match="ranks must be 1 or more, not 0"):
+        ppm.explain(model, ranks=0)
+
+
+def test_a_named_dimension_is_split_though_another_is_longer(capsys):
+    with pm.Model(coords={"person": range(300), "item": range(8)}) as model:
+        mu = pm.Normal("ability", dims="person")[:, None] - pm.Normal("hard", dims="item")
+        answers = np.random.default_rng(0).normal(size=(300, 8))
+        pm.Normal("y", mu, observed=answers, dims=("person", "item"))
+    assert explained(capsys, model)[1]["y"][2] == "person (300)"
+    assert explained(capsys, model, shard_dim="item")[1]["y"][2] == "item (8)"
+
+
+@pytest.mark.world(2)
+def test_the_warning_is_at_the_users_line(recwarn):
+    ppm.sharded(survey.MIXING["correlated_rows"](100))
+    found = [each for each in recwarn if "Every rank repeats" in str(each.message)]
+    assert [each.filename for each in found] == [__file__] * (R == 0)
+
+
+@pytest.mark.world(2)
+def test_a_check_that_fails_on_one_ranks_rows_needs_no_exchange_of_its_own():
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.Normal("s") + np.linspace(5, 0, len(Y)), observed=Y)
+    logp = ppm.sharded(model).compile_logp()
+    assert_same(logp({"s": 1.0}), model.compile_logp()({"s": 1.0}))
+    WORKER.counters(reset=True)
+    assert logp({"s": -0.2}) == -np.inf
+    assert sum(traffic.calls for traffic in WORKER.counters().values()) == 1
+
+
+@pytest.mark.world(2)
+def test_a_compiled_function_follows_the_data_or_says_that_it_cannot():
+    with pm.Model() as model:
+        y = pm.Data("seen", Y)
+        pm.Normal("y", pm.Normal("mu"), observed=y - y.mean(), shape=y.shape)
+    split, point = ppm.sharded(model), {"mu": 0.3}
+    logp, serial = split.compile_logp(), model.compile_logp()
+    pm.set_data({"seen": Y**2}, model)
+    assert_same(logp(point), serial(point))
+    pm.set_data({"seen": np.tile(Y, 2)}, model)
+    with pytest.raises(ValueError, match="Compile the function again"):
+        logp(point)
+    assert_same(split.compile_logp()(point), serial(point))
+
+
+@pytest.mark.world(2)
+def test_a_latents_rows_have_all_derivatives_and_each_term_its_value():
+    with pm.Model(coords={"obs": range(5)}) as model:
+        rate = pm.Gamma("rate", pm.HalfNormal("shape"), 1, shape=(2, 5))
+        pm.Poisson("y", rate.sum(0) * (1 + rate.mean()), observed=np.arange(5), dims="obs")
+    split = ppm.sharded(model, "obs")
+    point = {"shape_log__": 0.2, "rate_log__": Y[:10].reshape(2, 5)}
+    for name in ("compile_dlogp", "compile_d2logp"):
+        assert_same(getattr(split, name)()(point), getattr(model, name)()(point), 1e-10)
+    assert split.point_logps(point) == model.point_logps(point)
+    options = {"vars": [rate], "jacobian": False}
+    assert_same(split.compile_logp(**options)(point), model.compile_logp(**options)(point))
+
+
+@pytest.mark.world(2)
+def test_a_rank_keeps_only_its_rows_of_the_data():
+    model = on_shards(lambda own: own, survey.SPLIT["linear"](4000), None, None, None, ())
+    inputs = graph_inputs([model.logp()])
+    arrays = [x.get_value() if hasattr(x, "get_value") else getattr(x, "data", 0) for x in inputs]
+    assert max(np.shape(array)[:1] for array in arrays) == (4000 // N,)
