@@ -208,7 +208,12 @@ def _own_chains(model: Any, request: Request, run: _Run) -> dict[int, xr.DataTre
         options["initvals"] = [options["initvals"][number] for number in run.numbers]
     run.display.say("Compiling the model.")
     trees = zip(run.numbers, sample_chains(model, run, **options), strict=True)
-    return {number: tree for number, tree in trees if tree is not None}
+    own = {number: tree for number, tree in trees if tree is not None}
+    if model.source is None:  # The caller's model has the data, so it need not travel.
+        for tree in own.values():
+            for group in {"observed_data", "constant_data"}.intersection(tree.children):
+                del tree[group]
+    return own
 
 
 def run_chains(model: Any, request: Request) -> Outcome:

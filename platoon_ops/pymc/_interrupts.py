@@ -62,12 +62,14 @@ def _is_main_thread() -> bool:
 @contextlib.contextmanager
 def caught_interrupts() -> Iterator[Interrupts]:
     """Handle SIGINT and SIGTERM within this context, in the process that calls ``sample``."""
-    global _active
+    global _active, _owes_sigterm
     interrupts = Interrupts()
     if not _is_main_thread():
         yield interrupts
         return
     if _owes_sigterm:
+        _owes_sigterm = False
+        report("This process has had SIGTERM, so it ends instead of sampling again.")
         signal.raise_signal(signal.SIGTERM)
     previous = {}
     try:

@@ -8,19 +8,22 @@ from platoon_ops.pymc._groups import count_shards, own_group
 from platoon_ops.pymc._interrupts import note_signal
 from platoon_ops.pymc._report import Report
 from platoon_ops.pymc._same_data import require_same_model
+from platoon_ops.pymc._serial import without_deterministics
 from platoon_ops.pymc._sharded import (
     ShardDim,
     ShardedModel,
     count_ranks,
     likelihood_only,
+    named_dims,
     planned,
 )
+from platoon_ops.pymc._summed import SummedModel
 
 #: What each rank runs on a model that is spread over its group, such as a sampler.
 Job = Callable[[Any], Any]
 
 
-def _run_shard(job: Job, model: ShardedModel, shards: int) -> Any:
+def _run_shard(job: Job, model: SummedModel, shards: int) -> Any:
     """On a rank that was started for it, run the job. Rank 0 has the result."""
     model.group = own_group(shards)
     result = job(model)
@@ -49,10 +52,15 @@ def on_shards(
         dim = model.shard_dims
     if size > 1:
         require_same_model(model)
-    split = planned(model, dim, count)
-    if rank == 0:
-        Report(model, split).warn()
-    lean = likelihood_only(model, split.frozen, dim)
+    lean: SummedModel
+    if count == 1:
+        named_dims(model, dim)  # A wrong name is an error on any number of ranks.
+        lean = without_deterministics(model.source if isinstance(model, ShardedModel) else model)
+    else:
+        split = planned(model, dim, count)
+        if rank == 0:
+            Report(model, split).warn()
+        lean = likelihood_only(model, split.frozen, dim)
     if starts_ranks:
         # In one pickle, so that variables in the job's options stay the model's.
         args = (job, lean, count)

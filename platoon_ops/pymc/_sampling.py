@@ -229,13 +229,13 @@ def sample(
         if outcome.chains:
             tree, left_over = _join(outcome, model)
             tree = _completed(tree, model, options)
-            if is_distributed:
+            if is_distributed and gather:
                 tree = gather_or_slice(tree, model, gather)
             is_stored = False
             if destination is not None:
                 whole = _without_rows(tree, model) if is_distributed and not gather else tree
                 is_stored = destination.save(whole, left_over)
-            if not is_distributed:
+            if not gather:
                 tree = gather_or_slice(tree, model, gather, shard_dim, shards)
     if not outcome.chains:
         give_up(interrupts.received, "Sampling was interrupted in tuning, so there are no draws.")
