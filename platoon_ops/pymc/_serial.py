@@ -14,6 +14,11 @@ class SerialModel(SummedModel):
 
     _made_by = "sample"
 
+    def spread_alike(self, copy: pm.Model) -> "SerialModel":
+        model = SerialModel.of(copy, copy.observed_RVs, copy.potentials, copy.deterministics)
+        model.group = self.group
+        return model
+
     def _needs_exchange(self, terms: Sequence[Variable]) -> bool:
         return False
 

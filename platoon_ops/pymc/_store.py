@@ -25,6 +25,12 @@ from zarr.errors import ZarrUserWarning
 
 _METADATA = "zarr.json"
 _GROUPS = ("posterior", "sample_stats")
+#: Each array makes an append slower, so until the end only these statistics are written.
+_STREAMED_STATS = (
+    "diverging", "energy", "step_size", "n_steps",
+    "lp", "tree_depth", "acceptance_rate",  # PyMC's names.
+    "logp", "depth", "mean_tree_accept",  # The same in nutpie.
+)  # fmt: skip
 _CHUNK_BYTES = 2**18  #: An append rewrites the last chunk, so chunks are small.
 
 
@@ -165,7 +171,7 @@ class ChainWriter:
         posterior, stats = (tree[group].to_dataset() for group in _GROUPS)
         block = {
             "posterior": posterior[[name for name in self._names if name in posterior]],
-            "sample_stats": stats[[name for name in stats if not stats[name].dtype.hasobject]],
+            "sample_stats": stats[[name for name in _STREAMED_STATS if name in stats]],
         }
         end = self.length + posterior.sizes["draw"]
         labels = {"chain": [self._chain], "draw": np.arange(self.length, end)}
