@@ -22,11 +22,35 @@ pm.sample(10**5, model=ppm.distribute(model), quiet=True, {})
 """
 
 
-def test_the_notebook(tmp_path):
+#: Compiling the ODE's gradient takes a minute, so the short form takes a few draws in Python.
+IN_PYTHON = """
+import os
+os.environ["PYTENSOR_FLAGS"] = "mode=FAST_COMPILE,cxx="
+usual_mode, pytensor.config.mode = pytensor.config.mode, "FAST_COMPILE"
+options |= {"draws": 4, "tune": 2, "nuts": {"max_treedepth": 1}}
+"""
+COMPILED_AGAIN = """
+del os.environ["PYTENSOR_FLAGS"]
+pytensor.config.mode = usual_mode
+options = {"draws": DRAWS, "tune": DRAWS, "chains": 2}
+"""
+NEAR_THE_TRUTH = (
+    'assert ((estimates["mean"] - estimates["truth"]).abs() < 4 * estimates["sd"]).all()'
+)
+
+
+@pytest.mark.parametrize(
+    ("before_ode", "after_ode"),
+    [(IN_PYTHON, COMPILED_AGAIN), pytest.param("", NEAR_THE_TRUTH, marks=pytest.mark.slow)],
+    ids=["short", "long"],
+)
+def test_the_notebook(tmp_path, before_ode, after_ode):
     pytest.importorskip("bambi")
     cells = [cell for cell in json.loads(NOTEBOOK.read_text())["cells"] if "outputs" in cell]
+    _, imports, *code = ("".join(cell["source"]) for cell in cells)
+    (end,) = [index for index, source in enumerate(code) if "bmb.Model" in source]
     sizes = "SUBJECTS, ROWS, DRAWS, RANKS = 24, 501, 200, 2"
-    sources = [sizes, *("".join(cell["source"]) for cell in cells[1:])]
+    sources = [sizes, imports, before_ode, *code[:end], after_ode, *code[end:]]
     manager, client = start_new_kernel(startup_timeout=120, cwd=tmp_path)
     shown = []
     try:
@@ -39,7 +63,8 @@ def test_the_notebook(tmp_path):
     text = "".join(message["content"].get("text", "") for message in shown)
     assert "NUTS[nutpie]" in text and "gap in standard errors" in text
     assert "chain 0: 400/400 draws" in text and "chain 1: 400/400 draws" in text
-    assert any("image/png" in message["content"].get("data", ()) for message in shown)
+    assert "subject (24)" in text and "__obs__ (501)" in text  # What explain found.
+    assert sum("image/png" in message["content"].get("data", ()) for message in shown) == 2
 
 
 def test_progress_needs_no_more_than_pymc_does(tmp_path):
