@@ -25,7 +25,7 @@ from timing import ONE_THREAD, take_turns
 
 RANKS = 2
 #: About how long plain PyMC takes over one round, and over its whole run of nutpie, in seconds.
-ROUND, NUTPIE_RUN = 0.1, 5
+ROUND, NUTPIE_RUN = 0.08, 5
 TREE_DEPTH = 6
 #: Rows and groups.
 SWEEP = [(rows, 0) for rows in (250, 500, 1000, 2000, 5000, 20_000, 1_000_000)]
@@ -193,7 +193,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--size", type=int, help="rows or subjects, in place of each case's own")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--nutpie",
         action="store_true",
