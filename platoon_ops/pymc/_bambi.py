@@ -34,7 +34,7 @@ def accepting_bambi(sample: Sampler) -> Sampler:
                     "The draws are stored as they are sampled, with the intercept of the centred "
                     "predictors. For Bambi's predict and plots, save the result that is returned, "
                     "or build the model with center_predictors=False.",
-                    stacklevel=2,
+                    stacklevel=3,
                 )
             return bambi.fit_with_sampler(model, sample_inner_model, *args, **_for_fit(options))
         if bambi.is_built_by_bambi(model or pm.Model.get_context(error_if_none=False)):
@@ -42,7 +42,7 @@ def accepting_bambi(sample: Sampler) -> Sampler:
                 "This is the PyMC model inside a Bambi model. Its intercept is that of the centred "
                 "predictors, so Bambi's predict and plots would be wrong with these draws. Pass "
                 "the Bambi model itself.",
-                stacklevel=2,
+                stacklevel=3,
             )
         return sample(model, *args, **options)
 

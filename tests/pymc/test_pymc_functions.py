@@ -61,7 +61,11 @@ def assert_spread_and_equal(model, serial):
 @pytest.mark.parametrize("spread", [distributed, sharded])
 @pytest.mark.parametrize(
     "copied",
-    [pytest.param(freeze_dims_and_data, marks=pytest.mark.core), freeze_model, copy.deepcopy],
+    [
+        pytest.param(freeze_dims_and_data, marks=pytest.mark.core),
+        pytest.param(freeze_model, marks=pytest.mark.slow),
+        pytest.param(copy.deepcopy, marks=pytest.mark.slow),
+    ],
 )
 def test_copies_stay_spread(spread, copied):
     assert_spread_and_equal(copied(spread()), build())
@@ -70,11 +74,13 @@ def test_copies_stay_spread(spread, copied):
 CHANGES = {
     "do": lambda model: pm.do(model, {"noise": 2.0}),
     "observe": lambda model: pm.observe(model, {"slope": 1.5}),
-    "untransformed": lambda model: remove_value_transforms(model),
+    "untransformed": remove_value_transforms,
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name", ["observe", *(pytest.param(n, marks=pytest.mark.slow) for n in ("do", "untransformed"))]
+)
 def test_a_changed_copy_stays_sharded_or_is_refused_with_a_cure(name):
     change = CHANGES[name]
     assert_spread_and_equal(change(sharded()), change(build()))
