@@ -138,6 +138,16 @@ class _Search:
         return sum(left[node] for node in family.nodes if left[node] == self.work[node])
 
 
+def _apart(families: Iterable[_Family]) -> list[_Family]:
+    """The families that share no node with any before them."""
+    found, taken = [], set[Apply]()
+    for family in families:
+        if taken.isdisjoint(family.nodes):
+            found.append(family)
+        taken.update(family.nodes)
+    return found
+
+
 def choose_axes(
     graph: Analysis,
     outputs: Sequence[Variable],
@@ -164,9 +174,16 @@ def choose_axes(
             family.length,
         )
 
-    chosen: list[_Family] = []
+    families = sorted(_families(graph, leaves), key=priority, reverse=True)
+    # A model may have hundreds of data sets. If none needs an exchange, one plan shows that.
+    chosen = _apart([each for each in families if search.untouched(each, left) > _LEAST_WORK])
+    after, exchanges = search.tried(chosen)
+    if exchanges or wanted:
+        chosen = []
+    else:
+        left = after
     time = sum(left.values())
-    for family in sorted(_families(graph, leaves), key=priority, reverse=True):
+    for family in [each for each in families if each not in chosen]:
         least = 0 if is_wanted(family) else min(_LEAST_PART * time, _LEAST_WORK)
         if search.untouched(family, left) <= least:
             continue
