@@ -147,7 +147,8 @@ class Split:
         for value, x in self.frozen.parameters.items():
             replacements[x] = pt.specify_shape(as_plain_tensor(value), x.type.shape)
         for x in graph_inputs(shares):
-            if isinstance(x, Constant) and is_dense(x) and x.data.size >= _LARGE:
+            is_data = isinstance(x, Constant) and is_dense(x) and x.data.size >= _LARGE
+            if is_data and x.dtype != "bool":  # A constant mask is turned into indices only once.
                 replacements[x] = pytensor.shared(x.data, shape=x.type.shape, borrow=True)
         shares = graph_replace(shares, replacements, strict=False)
         if group.size == 1:

@@ -20,6 +20,8 @@ from platoon_ops.ops.sequence import SequenceKey, derived, new_sequence_key, seq
 from platoon_ops.pymc._guards import checked_in_step, drift_terms
 from platoon_ops.pymc._variables import as_plain_tensor, typed_like
 
+_CHECKED_ROWS = 1024
+
 
 @dataclass(frozen=True)
 class Block:
@@ -80,6 +82,12 @@ def copyable_exchanges(key: SequenceKey | None = None) -> AbstractContextManager
     return sequence_scope(replace(key or new_sequence_key(), rank_invariant=True))
 
 
+def _sample(value: Variable, block: Block) -> Variable:
+    """Some rows of a latent for the checksum. To read all would be work that no rank is spared."""
+    rows = slice(None, None, max(1, sum(block.sizes) // _CHECKED_ROWS))
+    return disconnected_grad(as_plain_tensor(value)[(*[slice(None)] * block.axis, rows)])
+
+
 def summed_over_ranks(
     shares: Sequence[Variable],
     values: Sequence[Variable],
@@ -117,7 +125,7 @@ def summed_over_ranks(
     with copyable_exchanges():
         # The checksum depends on every parameter, so it also makes a rank that has no rows take
         # part in the gradient's all-reduce.
-        checked = [*marked, *(disconnected_grad(as_plain_tensor(value)) for value in blocks)]
+        checked = [*marked, *(_sample(value, block) for value, block in blocks.items())]
         dtype = pytensor.config.floatX
         checksum = pt.add(*(x.sum().astype(dtype) for x in checked), 0).astype(dtype)
         own_drift = drift_terms(checksum, group.rank or 0, group.size)
