@@ -36,7 +36,7 @@ from channel._runtime.mpi import rank_and_size
 from channel._runtime.runtime import dismissed_ranks, get_runtime, running_comparisons
 from channel._shared_params import CONNECTED_PARAMETERS
 from channel.launcher._interrupts import run_interruptible
-from channel.launcher._warm import must_start_ranks
+from channel.launcher._warm import WarmSession, must_start_ranks
 
 __all__ = [
     # Describing an exchange
@@ -86,6 +86,7 @@ __all__ = [
     "running_comparisons",
     "CONNECTED_PARAMETERS",
     # Ranks that stay warm
+    "WarmSession",
     "must_start_ranks",
     "run_interruptible",
     # Errors and arguments

@@ -8,9 +8,11 @@ A rank with a socket first sends its number and its process id. Then, for each c
    exits, upon which the launcher ends the others;
 3. when all have replied, the caller sends None, after which it passes on no more signals.
 
-None in place of a `Call` tells the ranks to exit.
+None in place of a `Call` tells the ranks to exit. A plain pair of a function and its arguments is a
+request, which each rank answers with the function's result and nothing else.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._imports import Source
@@ -21,6 +23,8 @@ FAILURE = "failure"
 ORDERS = "order"
 REPLIES = "reply-{rank}"
 SIGNAL = "signal"
+
+Request = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Call(NamedTuple):

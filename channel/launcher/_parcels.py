@@ -41,6 +41,11 @@ class Parcel(NamedTuple):
 
         return cls(cloudpickle.dumps(item, protocol=5, buffer_callback=is_in_band), buffers)
 
+    @classmethod
+    def of_plain(cls, item: Any) -> "Parcel":
+        """Far quicker, for what has no large arrays and needs no cloudpickle."""
+        return cls(pickle.dumps(item, protocol=5), [])
+
     @property
     def is_small(self) -> bool:
         return not self.buffers and len(self.pickled) < _LARGE_BYTES

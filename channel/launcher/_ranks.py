@@ -176,6 +176,15 @@ class Ranks:
                 raise PlatoonError(f"rank {rank} exited before its function returned.")
         return [reply.result for reply in replies]
 
+    def request(self, request: Parcel) -> list[Any]:
+        """After a first `call`, on this host: run a `Request`, and return each rank's result."""
+        try:
+            _links.send(self._sockets, request)
+            return self._from_sockets()
+        except BaseException:
+            self.kill()
+            raise
+
     def pass_on(self, number: int) -> None:
         """Send a signal to the ranks' own processes, unless all have returned."""
         if not self._is_in_call:

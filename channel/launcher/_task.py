@@ -23,7 +23,7 @@ import cloudpickle
 from channel._runtime.runtime import get_runtime
 from channel._worker import Worker
 from channel.launcher import _calls, _links
-from channel.launcher._calls import Call, Reply
+from channel.launcher._calls import Call, Reply, Request
 from channel.launcher._imports import new_sources
 from channel.launcher._output import END_MARK
 from channel.launcher._parcels import Parcel
@@ -107,15 +107,24 @@ class _Rank:
 
     def serve(self) -> None:
         try:
-            while (call := self._caller.receive()) is not None:
-                self._caller.send(Parcel.of(self._run(call)))
-                self._caller.receive()
-                _handle_signals(signal.SIG_DFL)
-                gc.collect()  # A model is full of cycles, which would hold on to its data.
+            while self._obey(self._caller.receive()):
+                pass
         except _links.HungUp:
             return
         except Exception as error:
             self._fail(error)
+
+    def _obey(self, order: Call | Request | None) -> bool:
+        """Return whether more orders follow."""
+        if isinstance(order, Call):
+            self._caller.send(Parcel.of(self._run(order)))
+            self._caller.receive()
+            _handle_signals(signal.SIG_DFL)
+            gc.collect()  # A model is full of cycles, which would hold on to its data.
+        elif order is not None:
+            function, args = order
+            self._caller.send(Parcel.of_plain(function(*args)))
+        return order is not None
 
     def _run(self, call: Call) -> Reply:
         began, pid = time.time_ns(), os.getpid()

@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from ._ranks import Ranks, Shape
+from ._parcels import Parcel
+from ._ranks import Ranks, Shape, task_of
 
 #: How long idle ranks have to run their exit handlers.
 _EXIT_SECONDS = 5.0
@@ -24,6 +26,46 @@ def warm_ranks(shape: Shape) -> Iterator[Ranks]:
             stop_ranks()
             _ranks = Ranks(shape)
         yield _ranks
+
+
+class WarmSession:
+    """A series of quick requests to warm ranks on this host, which keep some state in between.
+
+    Use its methods within ``with session:``, which keeps other threads off the ranks.
+    """
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._ranks: Ranks | None = None
+
+    def __enter__(self) -> None:
+        _lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        _lock.release()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the processes that ran `open` are still there."""
+        return self._ranks is not None and self._ranks.are_alive()
+
+    def open(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        """As ``channel.run`` on warm ranks."""
+        task = task_of(fn, args)
+        with warm_ranks(Shape.checked(self._n, (), (), None)) as ranks:
+            results = ranks.call(task)
+        self._ranks = ranks
+        return results
+
+    def request(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        """Call ``fn(*args)`` on each rank of an open session, and return their results.
+
+        All of these travel by plain pickle. The ranks must return together, since nothing tells a
+        rank that waits for another that it has returned. An exception ends them, as an interrupt
+        does.
+        """
+        assert self._ranks is not None
+        return self._ranks.request(Parcel.of_plain((fn, args)))
 
 
 def must_start_ranks(

@@ -52,6 +52,16 @@ def remade(maker: FunctionMaker, results: Sequence[Variable], with_updates: bool
     return new
 
 
+def checked_arguments(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The value of each input, converted or refused as a call of the function would."""
+    try:
+        function._validate_inputs(args, kwargs)
+        return [cell[0] for cell in function._input_storage_data]
+    finally:
+        for cell in function._clear_input_storage_data:
+            cell[0] = None
+
+
 def patch_bad_arguments(notify: Callable[[Function, Exception], None]) -> None:
     """Call ``notify`` before a function raises the error for a bad or a missing argument."""
     plain = Function._validate_inputs

@@ -134,3 +134,12 @@ def if_else_class() -> type[Op]:
 def is_lazy(op: Op) -> bool:
     """Whether a linker may leave some of the op's inputs uncomputed."""
     return isinstance(op, if_else_class())
+
+
+def changeable_flags() -> dict[str, Any]:
+    """The values of the flags that ``change_flags`` takes.
+
+    It leaves out those that have not been read, whose defaults can take a compiler to find.
+    """
+    flags = pytensor.config._config_var_dict
+    return {name: flag.val for name, flag in flags.items() if flag.mutable and hasattr(flag, "val")}

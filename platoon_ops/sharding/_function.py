@@ -1,25 +1,26 @@
-"""``sharding.function``, which compiles a serial program for all ranks, and ``explain``."""
+"""A serial program, compiled for all ranks."""
 
+import abc
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
+import pytensor
 from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.link.basic import Container
 from pytensor.link.jax import JAXLinker
 
-from channel import Mesh, Worker
+from channel import Worker
 from platoon_ops.sharding import _extents
 from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._partitioner import ranks_at
 from platoon_ops.sharding._prepare import is_dense
 from platoon_ops.sharding._replicas import Unordered, assert_same_on_all_ranks
-from platoon_ops.sharding._request import Request, Spec
+from platoon_ops.sharding._request import Request
 from platoon_ops.sharding._serial import Serial
-from platoon_ops.sharding._spec import Grid
 from platoon_ops.sharding._storage import Storage, storage_of
 from platoon_ops.sharding._variant import Extents, Shapes, Variant
 
@@ -27,29 +28,19 @@ from platoon_ops.sharding._variant import Extents, Shapes, Variant
 _Held = tuple[tuple[int, ...] | None, Storage | None]
 
 
-class ShardedFunction:
-    """What :func:`function` returns. It can be inspected as a compiled function can."""
+class BaseFunction(abc.ABC):
+    """What ``sharding.function`` returns, whether this process is a rank or has ranks."""
 
     def __init__(self, serial: Serial, request: Request, options: dict[str, Any]) -> None:
         self._serial, self._request, self._options = serial, request, options
-        self._shared = list(filter(is_dense, self.get_shared()))
-        self._local = [x for x in serial.inputs if x in request.local]
-        self._needs_shapes = isinstance(get_mode(options.get("mode")).linker, JAXLinker)
-        self._variants: dict[Hashable, Variant] = {}
-        self._first_shapes: dict[Variable, tuple[int, ...]] = {}
-        self._changing: set[Variable] = set()
-        self._last_shapes: Hashable = None
-        self._is_first_call = True
-        self._store_named()
-        self._variant = self._variant_for({}, {}, is_hopeful=True)
-        self._variant.report.warn(stacklevel=4)
-        if not self._needs_shapes:
-            self._variant.compiled()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("name", "maker", "profile", "dprint"):
-            raise AttributeError(f"A sharded function has no attribute {name!r}.")
-        return getattr(self._variant.compiled(), name)
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Take and return what the serial function would."""
+
+    @abc.abstractmethod
+    def _plan_text(self) -> str:
+        """What ``sharding.explain`` prints."""
 
     def get_shared(self) -> list[SharedVariable]:
         """The serial program's shared variables that the function reads or updates."""
@@ -63,7 +54,7 @@ class ShardedFunction:
         delete_updates: bool = False,
         name: str | None = None,
         profile: Any = None,
-    ) -> "ShardedFunction":
+    ) -> Self:
         """Plan and compile the program again, with the arguments of PyTensor's ``Function.copy``.
 
         A variable from ``swap`` is split as ``shard`` said of the one that it replaces.
@@ -83,12 +74,43 @@ class ShardedFunction:
             options["no_default_updates"] = True  # Those that apply are among its updates.
         shardings = {swap.get(x, x): each for x, each in self._request.shardings.items()}
         request = dataclasses.replace(self._request, shardings=shardings)
-        return ShardedFunction(serial, request, options)
+        return type(self)(serial, request, options)
 
     __copy__ = copy
 
     def __reduce__(self) -> Any:
         raise TypeError("A sharded function belongs to its rank. Pickle the serial graph instead.")
+
+
+class ShardedFunction(BaseFunction):
+    """This rank's part of the program. It can be inspected as a compiled function can."""
+
+    def __init__(self, serial: Serial, request: Request, options: dict[str, Any]) -> None:
+        super().__init__(serial, request, options)
+        self._shared = list(filter(is_dense, self.get_shared()))
+        self._local = [x for x in serial.inputs if x in request.local]
+        self._needs_shapes = isinstance(get_mode(options.get("mode")).linker, JAXLinker)
+        self._variants: dict[Hashable, Variant] = {}
+        self._first_shapes: dict[Variable, tuple[int, ...]] = {}
+        self._changing: set[Variable] = set()
+        self._last_shapes: Hashable = None
+        self._is_first_call = True
+        self._store_named()
+        self._variant = self._variant_for({}, {}, is_hopeful=True)
+        self._variant.report.warn(stacklevel=4)
+        if not self._needs_shapes:
+            self._variant.compiled()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("name", "maker", "profile", "dprint"):
+            raise AttributeError(f"A sharded function has no attribute {name!r}.")
+        return getattr(self._variant.compiled(), name)
+
+    def _plan_text(self) -> str:
+        return str(self._variant.report)
+
+    def _compile(self, *args: Any, **options: Any) -> Any:
+        return pytensor.function(*args, **options)
 
     def _store_named(self) -> None:
         grid = self._request.grid
@@ -134,6 +156,7 @@ class ShardedFunction:
                 assumed | dict(shapes),
                 extents,
                 is_hopeful,
+                self._compile,
             )
             state = self._state()  # The variant may have split more variables.
             self._variants[state, inputs, is_hopeful] = variant
@@ -216,80 +239,3 @@ class ShardedFunction:
                     extents[x, axis] = blocks
             shapes[x] = tuple(whole)
         return extents
-
-
-def function(
-    inputs: Sequence[Any],
-    outputs: Any = None,
-    *,
-    shard: Mapping[Variable, Spec] | None = None,
-    mesh: Mesh | None = None,
-    local: Iterable[Variable] = (),
-    random: str = "serial",
-    **options: Any,
-) -> ShardedFunction:
-    """Compile a serial program to run on all ranks, with the results of ``pytensor.function``.
-
-    All ranks make the function together, and call it together with the same whole arrays. Each
-    reads only its blocks, and all get the whole results.
-
-    Parameters
-    ----------
-    inputs, outputs, **options
-        As for ``pytensor.function``, with ``updates``, ``givens``, ``mode`` and the others.
-    shard : dict
-        How to split any variables of the graph. Give the number of the axis to split over all
-        ranks, or a tuple that has, for each axis, None, the name of a mesh axis or several names.
-        The rest is inferred. A shared variable that is split is from then on stored in blocks, and
-        :func:`get_value` reads it.
-    mesh : Mesh, optional
-        From ``Worker().mesh``. By default, that of the variables that are stored in blocks already.
-    local : list of variables
-        The inputs and outputs that pass as this rank's block, which may have any length.
-    random : {"serial", "independent"}
-        By default every rank makes all random draws, so that they are the serial program's. With
-        ``"independent"`` each block has a stream of its own, and costs only its own draws.
-
-    Examples
-    --------
-    >>> from platoon_ops import sharding
-    >>> x, w = pt.dmatrix("x"), pytensor.shared(np.ones(2), "w")
-    >>> cost = ((x @ w) ** 2).mean()
-    >>> updates = {w: w - 0.01 * pytensor.grad(cost, w)}
-    >>> step = sharding.function([x], cost, updates=updates, shard={x: 0})
-    >>> step([[1, 0], [0, 2], [2, 2]])
-    array(7.)
-    >>> w.get_value()
-    array([0.94, 0.92])
-    """
-    serial = Serial(inputs, outputs, options)
-    storages = [storage for x in serial.leaves if (storage := storage_of(x))]
-    grid = storages[0].grid if storages and mesh is None else Grid.of(mesh)
-    request = Request.checked(shard, grid, local, random)
-    everything = [*serial.results, *serial.updates, *serial.givens.values()]
-    request.check_graph(serial.inputs, serial.outputs, everything)
-    return ShardedFunction(serial, request, options)
-
-
-def explain(f: ShardedFunction) -> None:
-    """Print a function's plan on rank 0: what is split, what travels, and what all ranks repeat.
-
-    The sizes are those on one rank, with ``?`` for a length that is known only at run time.
-
-    Examples
-    --------
-    >>> from platoon_ops import sharding
-    >>> x = pt.tensor("x", shape=(None, 3))
-    >>> sharding.explain(sharding.function([x], x.sum(0), shard={x: 0}))
-    Mesh: ranks=2
-    Variables:
-      x: axis 0 split over ranks
-    Exchanges:
-      all_reduce over ranks: float64 (3), 24 bytes; from ...
-    Repeated on every rank:
-      none
-    """
-    if not isinstance(f, ShardedFunction):
-        raise TypeError(f"explain takes a function made by sharding.function, not {f!r}.")
-    if Worker().global_rank == 0:
-        print(f._variant.report)

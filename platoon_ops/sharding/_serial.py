@@ -72,9 +72,9 @@ class Serial:
             self.updates[shared] = new
         left_out = options.pop("no_default_updates", None)
         #: All variables that the function reads, with the givens in their places.
-        self._reached = self._follow_default_updates(left_out)
+        self.reached = self._follow_default_updates(left_out)
         #: The inputs, shared variables and constants among them.
-        self.leaves = [x for x in self._reached if x.owner is None]
+        self.leaves = [x for x in self.reached if x.owner is None]
         if left_out:  # The others are in ``updates`` now. PyTensor warns of this option.
             options["no_default_updates"] = True
         self._check_inputs(options.pop("on_unused_input", None) or config.on_unused_input)
@@ -93,13 +93,13 @@ class Serial:
         other.updates = {swap.get(x, x): new for x, new in self.updates.items()}
         if delete_updates:
             other.updates = {}
-        other._reached = other._follow_default_updates(left_out=True)
-        other.leaves = [x for x in other._reached if x.owner is None]
+        other.reached = other._follow_default_updates(left_out=True)
+        other.leaves = [x for x in other.reached if x.owner is None]
         return other
 
     def constants(self) -> list[Constant]:
         """Those of inner graphs too, such as a scan's step."""
-        found, graphs = [], [list(self._reached)]
+        found, graphs = [], [list(self.reached)]
         while graphs:
             variables = graphs.pop()
             found += [x for x in variables if isinstance(x, Constant)]
@@ -144,9 +144,9 @@ class Serial:
             if x in self.givens:
                 raise ValueError(f"{name_of(x)} is an input, so givens cannot replace it.")
             text = f"The input {name_of(x)} is not used. on_unused_input='ignore' allows that."
-            if x not in self._reached and on_unused == "raise":
+            if x not in self.reached and on_unused == "raise":
                 raise UnusedInputError(text)
-            if x not in self._reached and on_unused == "warn":
+            if x not in self.reached and on_unused == "warn":
                 warnings.warn(text, stacklevel=4)
 
     def spec_for(self, index: int, variable: Variable) -> In:
@@ -158,6 +158,10 @@ class Serial:
         """These outputs in the form in which the user gave theirs."""
         pairs = zip(self._wrappers, blocks, strict=True)
         outputs = [Out(x, borrow=old.borrow) if isinstance(old, Out) else x for old, x in pairs]
+        return self.results_like(outputs)
+
+    def results_like(self, values: list[Any]) -> Any:
+        """One item for each output, as a list, alone or as None, just as the outputs were given."""
         if isinstance(self._form, list | tuple):
-            return outputs
-        return outputs[0] if outputs else None
+            return values
+        return values[0] if values else None

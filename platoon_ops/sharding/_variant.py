@@ -6,11 +6,10 @@ to be equally long, and local ones to be cut alike. The function tests all this 
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
@@ -48,6 +47,7 @@ class Variant:
         assumed: Shapes,
         known_extents: Extents,
         is_hopeful: bool,
+        compiler: Callable[..., Any],
     ) -> None:
         self._serial, self._request = serial, request
         grid = request.grid
@@ -104,7 +104,7 @@ class Variant:
         targets = [stored[x].block if x in stored else x for x in serial.updates]
         specs = [serial.spec_for(index, variables[x]) for index, x in enumerate(serial.inputs)]
         compile_ = functools.partial(
-            pytensor.function,
+            compiler,
             [*self._extents_inputs.values(), *specs],
             serial.outputs_like(blocks[:count]),
             updates=[

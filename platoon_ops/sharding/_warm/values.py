@@ -1,0 +1,179 @@
+"""How the values of inputs and shared variables get from the caller to its ranks.
+
+The caller turns each value into a *handle*, and a rank turns that into a value again. While a
+handle stays the same object, the rank's value is still good, and the handle is not sent again.
+"""
+
+import os
+import pickle
+import sys
+import threading
+import warnings
+import weakref
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import scipy.sparse
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.link.basic import Container
+
+from platoon_ops.sharding._lines import name_of
+from platoon_ops.sharding._warm.memory import Buffer, Place, array_at
+
+_SPARSE_PARTS = ("data", "indices", "indptr")
+#: Copying a borrowed array of this size in this many calls in a row is worth a warning.
+_LARGE_BYTES, _PATIENCE = 2**20, 3
+
+#: Held by whoever uses the caller's shared memory.
+LOCK = threading.RLock()
+
+
+class SparseHandle(NamedTuple):
+    kind: type
+    shape: tuple[int, int]
+    parts: list[Place]
+    is_canonical: bool
+
+
+class GeneratorHandle(NamedTuple):
+    """A generator's state is far quicker to pickle than the generator."""
+
+    kind: type[np.random.BitGenerator]
+    state: Any
+
+
+#: Bytes are the pickle of a value of any other kind.
+Handle = Place | SparseHandle | GeneratorHandle | bytes
+
+
+def value_of(handle: Handle, previous: Any = None) -> Any:
+    """On a rank. ``previous`` is the value that the last handle gave, which may be used again."""
+    if isinstance(handle, Place):
+        return array_at(handle)
+    if isinstance(handle, SparseHandle):
+        # Other matrices are sorted in place on some occasions, which must not happen on all ranks.
+        parts = tuple(map(array_at, handle.parts))
+        return handle.kind(parts, shape=handle.shape, copy=not handle.is_canonical)
+    if isinstance(handle, GeneratorHandle):
+        if type(getattr(previous, "bit_generator", None)) is not handle.kind:
+            previous = np.random.Generator(handle.kind(0))
+        previous.bit_generator.state = handle.state
+        return previous
+    return pickle.loads(handle)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+class Argument:
+    """Copies values into shared memory."""
+
+    def __init__(self) -> None:
+        self._buffers = [Buffer() for _ in _SPARSE_PARTS]  #: A dense array needs only the first.
+
+    def _place(self, buffer: Buffer, holder: Any, key: int | str) -> Place:
+        return buffer.fill(holder[key])
+
+    def handle(self, holder: list[Any], index: int) -> Handle:
+        """The handle of ``holder[index]``."""
+        if is_array(holder[index]):
+            return self._place(self._buffers[0], holder, index)
+        value = holder[index]
+        if scipy.sparse.issparse(value) and value.format in ("csr", "csc"):
+            pairs = zip(self._buffers, _SPARSE_PARTS, strict=True)
+            parts = [self._place(buffer, vars(value), name) for buffer, name in pairs]
+            return SparseHandle(type(value), value.shape, parts, value.has_canonical_format)
+        if isinstance(value, np.random.Generator):
+            return GeneratorHandle(type(value.bit_generator), value.bit_generator.state)
+        return cloudpickle.dumps(value)
+
+
+def _is_borrowed(holder: Any, key: int | str) -> bool:
+    """Whether anything but its holder refers to an array, or to what it is a view of."""
+    if sys.getrefcount(holder[key]) > 2:  # The argument of getrefcount is one of them.
+        return True
+    array = holder[key]
+    while isinstance(array.base, np.ndarray):
+        if sys.getrefcount(array.base) > 2:
+            return True
+        array = array.base
+    return False
+
+
+class Resident(Argument):
+    """Moves a shared variable's array into shared memory, and leaves it there.
+
+    An array that the user still holds, as after ``borrow=True``, may be changed through that
+    reference. So it stays where it is, and is copied for each call.
+    """
+
+    def __init__(self, variable: SharedVariable) -> None:
+        super().__init__()
+        self.cell: list[Any] = variable.container.storage
+        self._name = name_of(variable)
+        self._is_updated = False
+        self._borrowed: weakref.ref[np.ndarray] | None = None
+        self._times_copied = 0
+
+    def current(self, is_updated: bool) -> Handle:
+        if self.cell[0] is self._buffers[0].array:
+            return self._buffers[0].place
+        self._is_updated = is_updated
+        return self.handle(self.cell, 0)
+
+    def _place(self, buffer: Buffer, holder: Any, key: int | str) -> Place:
+        if holder[key] is buffer.array:
+            return buffer.place
+        # An update replaces the array anyway, and a read-only one is not there to be changed.
+        may_move = self._is_updated or not holder[key].flags.writeable
+        may_move = may_move or not _is_borrowed(holder, key)
+        place = buffer.fill(holder[key])
+        if may_move:
+            holder[key] = buffer.array
+        elif holder[key].nbytes >= _LARGE_BYTES and key in (0, "data"):
+            self._note_copy(holder[key])
+        return place
+
+    def _note_copy(self, array: np.ndarray) -> None:
+        if self._borrowed is None or self._borrowed() is not array:
+            self._borrowed, self._times_copied = weakref.ref(array), 0
+        self._times_copied += 1
+        if self._times_copied == _PATIENCE:
+            warnings.warn(
+                f"The array of {self._name} is borrowed, so it is copied to the ranks in every "
+                "call. Give it to the shared variable without borrow=True, or drop your reference.",
+                RuntimeWarning,
+                stacklevel=8,
+            )
+
+    def move_out(self) -> None:
+        """Give the variable private memory again."""
+        if self.cell[0] is self._buffers[0].array:
+            self.cell[0] = self.cell[0].copy()
+        elif scipy.sparse.issparse(matrix := self.cell[0]):
+            for buffer, name in zip(self._buffers, _SPARSE_PARTS, strict=True):
+                if getattr(matrix, name, None) is buffer.array:
+                    setattr(matrix, name, buffer.array.copy())
+        self._buffers = [Buffer() for _ in _SPARSE_PARTS]
+
+
+_residents: "weakref.WeakKeyDictionary[Container, Resident]" = weakref.WeakKeyDictionary()
+
+
+def resident(variable: SharedVariable) -> Resident:
+    """The one that all functions use for a variable, and for its clones."""
+    if variable.container not in _residents:
+        _residents[variable.container] = Resident(variable)
+    return _residents[variable.container]
+
+
+def _before_fork() -> None:
+    """Otherwise a child and its parent would update each other's variables."""
+    LOCK.acquire()
+    for each in list(_residents.values()):
+        each.move_out()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK.release)
