@@ -20,6 +20,7 @@ from ._parcels import Parcel, memory_file, read_parcel
 #: The length of the pickle that follows. It is 0 if the message is in the file that comes along.
 _HEADER = struct.Struct("=I")
 _LONGEST_PAUSE_SECONDS = 0.2
+_IGNORING_HANG_UPS = contextlib.suppress(ConnectionError)
 
 
 def pause_after(waited: float) -> float:
@@ -32,13 +33,13 @@ def send(connections: Sequence[socket.socket], parcel: Parcel) -> None:
     if parcel.is_small:
         data = _HEADER.pack(len(parcel.pickled)) + parcel.pickled
         for connection in connections:
-            with contextlib.suppress(ConnectionError):
+            with _IGNORING_HANG_UPS:
                 connection.sendall(data)
         return
     with memory_file() as file:
         parcel.write(file)
         for connection in connections:
-            with contextlib.suppress(ConnectionError):
+            with _IGNORING_HANG_UPS:
                 socket.send_fds(connection, [_HEADER.pack(0)], [file.fileno()])
 
 

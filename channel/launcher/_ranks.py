@@ -118,7 +118,7 @@ class Ranks:
             for name in ("stdout", "stderr")
         ]
         self._open_outputs = {output.pipe.fileno(): output for output in self._outputs}
-        self._poll = select.poll()
+        self._poll, self._hang_ups = select.poll(), select.poll()
         for descriptor in self._open_outputs:
             self._poll.register(descriptor, select.POLLIN)
 
@@ -134,9 +134,7 @@ class Ranks:
         """Between calls: whether no process is known to have ended."""
         if self.has_ended or not self._can_go_on:
             return False
-        # An idle rank sends nothing, so its socket stirs only when it has ended.
-        stirred = {descriptor for descriptor, _ in self._poll.poll(0)}
-        return self._launcher.poll() is None and stirred <= self._open_outputs.keys()
+        return self._launcher.poll() is None and not self._hang_ups.poll(0)
 
     def suit(self, shape: Shape) -> bool:
         """Whether these ranks would run a function as new ones of that shape would."""
@@ -179,7 +177,8 @@ class Ranks:
     def request(self, request: Parcel) -> list[Any]:
         """After a first `call`, on this host: run a `Request`, and return each rank's result."""
         try:
-            _links.send(self._sockets, request)
+            # Rank 0 last: it is the one that has been asleep, and may take this process's core.
+            _links.send(self._sockets[::-1], request)
             return self._from_sockets()
         except BaseException:
             self.kill()
@@ -236,7 +235,7 @@ class Ranks:
         self._sockets.sort(key=greetings.__getitem__)
         self._pids = [pid for _, pid in greetings.values()]
         for connection in self._sockets:
-            self._poll.register(connection, select.POLLIN)
+            self._hang_ups.register(connection, select.POLLHUP)
 
     def _receive(self, connection: socket.socket) -> Any:
         try:
@@ -247,15 +246,18 @@ class Ranks:
 
     def _from_sockets(self) -> list[Any]:
         """One message from each rank, and all that the ranks have printed before it."""
-        connections = {connection.fileno(): connection for connection in self._sockets}
-        messages = {}
-        while len(messages) < len(connections):
-            if not self._open_outputs:
-                self._raise_failure()
-            for descriptor in self._wait():
-                messages[descriptor] = self._receive(connections[descriptor])
+        messages = []
+        # One at a time, so that this process does not wake up to take a core from a rank at work.
+        # If a later rank fails meanwhile, the launcher ends the one that we wait for.
+        for connection in self._sockets:
+            self._poll.register(connection, select.POLLIN)
+            while not self._wait():
+                if not self._open_outputs:
+                    self._raise_failure()
+            self._poll.unregister(connection)
+            messages.append(self._receive(connection))
         self._wait(0)  # The ranks write straight to our pipes, and one read empties a pipe.
-        return [messages[descriptor] for descriptor in connections]
+        return messages
 
     def _from_files(self) -> list[Any]:
         messages = []

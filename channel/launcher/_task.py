@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
@@ -27,14 +28,18 @@ from channel.launcher._calls import Call, Reply, Request
 from channel.launcher._imports import new_sources
 from channel.launcher._output import END_MARK
 from channel.launcher._parcels import Parcel
+from channel.launcher._threads import usable_cores
 
 _SIGNAL_POLL_SECONDS = 0.1
+_SPIN_SECONDS = 0.0005
 
 
 class _CallerBySocket:
     def __init__(self, folder: Path, rank: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(str(folder / _calls.SOCKET))
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
         self.send(Parcel.of((rank, os.getpid())))
 
     def send(self, parcel: Parcel) -> None:
@@ -42,6 +47,12 @@ class _CallerBySocket:
 
     def receive(self) -> Any:
         return _links.receive(self._socket, mapped=True)
+
+    def spin(self) -> None:
+        """Stay awake for a moment, in case the caller is in a loop: waking up takes long."""
+        deadline = time.monotonic() + _SPIN_SECONDS
+        while not self._poll.poll(0) and time.monotonic() < deadline:
+            os.sched_yield()
 
     def passing_on_signals(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # The caller sends them itself.
@@ -103,6 +114,8 @@ class _Rank:
         self._rank = Worker().global_rank
         kind = _CallerBySocket if link == "socket" else _CallerByFiles
         self._caller = kind(folder, self._rank)
+        # Rank 0 always sleeps, which leaves a core to the caller.
+        self._may_spin = self._rank > 0 and Worker().local_size <= usable_cores()
         self._known_modules = {"__main__"}
 
     def serve(self) -> None:
@@ -124,6 +137,8 @@ class _Rank:
         elif order is not None:
             function, args = order
             self._caller.send(Parcel.of_plain(function(*args)))
+            if self._may_spin and isinstance(self._caller, _CallerBySocket):
+                self._caller.spin()
         return order is not None
 
     def _run(self, call: Call) -> Reply:

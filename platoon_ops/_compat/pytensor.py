@@ -1,5 +1,6 @@
 """The patches of PyTensor, and the private or changing parts of it that platoon-ops relies on."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -143,3 +144,10 @@ def changeable_flags() -> dict[str, Any]:
     """
     flags = pytensor.config._config_var_dict
     return {name: flag.val for name, flag in flags.items() if flag.mutable and hasattr(flag, "val")}
+
+
+def using_flags(flags: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """A context with another process's `changeable_flags`. It can be entered again and again."""
+    own = changeable_flags()
+    differing = {name: x for name, x in flags.items() if name not in own or own[name] != x}
+    return pytensor.config.change_flags(**differing) if differing else contextlib.nullcontext()

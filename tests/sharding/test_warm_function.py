@@ -125,8 +125,12 @@ def test_updates_that_trade_places_or_change_shape(is_split):
 def test_arguments_and_results():
     x, scale, s = pt.dmatrix("x"), pt.dscalar("scale"), pytensor.sparse.csr_matrix("s", "float64")
     matrix = scipy.sparse.random(7, 7, 0.4, "csr", random_state=0)
-    held = pytensor.shared(matrix, "held")
-    inputs = [pytensor.In(x, mutable=True), s, pytensor.In(scale, value=2.0)]
+    held, default = pytensor.shared(matrix, "held"), pytensor.shared(2.0)
+    inputs = [
+        pytensor.In(x, mutable=True),
+        s,
+        pytensor.In(scale, value=default.container, implicit=False),
+    ]
     outputs = [scale * pt.exp(x), pytensor.sparse.dot(s + held, x[:7]), s * scale, x.shape[0]]
     f = sharding.function(inputs, outputs, shard={x: 0}, ranks=2, mode=IN_PLACE)
     many = np.tile(ROWS, (500, 1))

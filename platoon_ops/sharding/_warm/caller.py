@@ -5,11 +5,8 @@ import contextlib
 import itertools
 import math
 import pickle
-import signal
-import threading
 import warnings
 import weakref
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -23,45 +20,12 @@ from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._request import Request
 from platoon_ops.sharding._serial import Serial
 from platoon_ops.sharding._warm import rank
+from platoon_ops.sharding._warm.interrupts import DeferredInterrupt
 from platoon_ops.sharding._warm.memory import Buffer
 from platoon_ops.sharding._warm.program import Program
 from platoon_ops.sharding._warm.values import LOCK, Argument, Handle, is_array, resident
 
-#: After Ctrl-C, how long a call has to finish before the ranks are stopped.
-_FINISH_SECONDS = 1.0
-
 _numbers = itertools.count()
-
-
-class _DeferredInterrupt:
-    """Holds back Ctrl-C for a moment, so that a short call ends with all its updates made."""
-
-    def __enter__(self) -> None:
-        self._timer: threading.Timer | None = None
-        self._previous: Any = None
-        if threading.current_thread() is threading.main_thread():
-            self._previous = signal.getsignal(signal.SIGINT)
-        if callable(self._previous):
-            signal.signal(signal.SIGINT, self._handle)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._timer is not None:  # A second one, from the user or from the timer.
-            self._previous(number, frame)
-            self._is_due = False
-            return
-        self._is_due = True
-        arguments = threading.get_ident(), number
-        self._timer = threading.Timer(_FINISH_SECONDS, signal.pthread_kill, arguments)
-        self._timer.start()
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if not callable(self._previous):
-            return
-        signal.signal(signal.SIGINT, self._previous)
-        if self._timer is not None:
-            self._timer.cancel()
-            if self._is_due and kind is not KeyboardInterrupt:
-                self._previous(signal.SIGINT, None)
 
 
 def _drop(session: WarmSession, number: int) -> None:
@@ -153,7 +117,7 @@ class WarmFunction(BaseFunction):
             handles += [each.handle(values, k) for k, each in enumerate(self._arguments)]
             handles += [buffer.place for buffer in self._outputs]
             changes = {k: new for k, new in enumerate(handles) if new is not self._sent[k]}
-            with _DeferredInterrupt():
+            with DeferredInterrupt():
                 answers = self._request_call(changes)
                 self._sent[:] = handles
                 _raise_refusal(answers)

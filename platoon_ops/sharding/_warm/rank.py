@@ -5,7 +5,6 @@ finished reading the shared variables, it writes its share of each update. Only 
 other rank holds may be updated in place.
 """
 
-import contextlib
 import copy
 import gc
 import warnings
@@ -19,13 +18,14 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from channel import Worker
-from platoon_ops._compat.pytensor import changeable_flags
+from channel.extend import CallSite, Exchange, Kind, run_collective
+from platoon_ops._compat.pytensor import using_flags
 from platoon_ops.sharding._annotations import block_of
 from platoon_ops.sharding._function import ShardedFunction
 from platoon_ops.sharding._request import Request
 from platoon_ops.sharding._serial import Serial
 from platoon_ops.sharding._spec import REPLICATE, Grid
-from platoon_ops.sharding._storage import Storage, storage_of
+from platoon_ops.sharding._storage import storage_of
 from platoon_ops.sharding._warm.memory import Place, is_shared, memory_at, shaped
 from platoon_ops.sharding._warm.program import Program
 from platoon_ops.sharding._warm.values import Handle, is_array, value_of
@@ -65,54 +65,52 @@ def _write_share(target: np.ndarray, value: np.ndarray, position: int, count: in
 class _Shared:
     """A shared variable, whose value or whose block is a view of the caller's array."""
 
-    def __init__(self, variable: SharedVariable, grid: Grid) -> None:
+    def __init__(self, variable: SharedVariable, grid: Grid, handle: Handle) -> None:
         self.variable, self._grid = variable, grid
         self._whole: Any = None
-        self._storage: Storage | None = None
+        self.set(handle)
 
     def set(self, handle: Handle) -> None:
         self._whole = value_of(handle, self._whole)
         self.variable.container.storage[0] = self._whole
-        self._look_at(storage_of(self.variable))
+        self.find_block()
+        self.bind()
 
-    def _look_at(self, storage: Storage | None) -> None:
-        grid, self._storage = self._grid, storage
+    def find_block(self) -> None:
+        """Call this after a new plan, which may have split the variable."""
+        grid = self._grid
         holder, self._own, alike = self.variable, self._whole, tuple(grid.axes)
-        if storage is not None:
+        if storage := storage_of(self.variable):
             storage.refresh()
             holder, block = storage.block, block_of(storage.block)
             assert block is not None
             self._own, alike = self._whole[block.slices], storage.sharding.where(REPLICATE)
         self._cell: list[Any] = holder.container.storage
         #: This rank's position among those that hold the same, and their number.
-        self._place = grid.position(alike), grid.count(alike)
+        self._position, self._count = grid.position(alike), grid.count(alike)
 
     def bind(self) -> None:
         """Point the compiled functions at the caller's memory."""
-        if (storage := storage_of(self.variable)) is not self._storage:
-            self._look_at(storage)
         self._cell[0] = self._own
 
-    def new_value(self) -> Any:
+    def new_value(self, may_be_shared: bool) -> Any:
         """What an update has left, in memory that no write overwrites. None if it was in place."""
-        if (storage := storage_of(self.variable)) is not self._storage:
-            self._look_at(storage)  # The call has made a new plan, which splits it.
         new, own = self._cell[0], self._own
         if not is_array(own):
             return new
+        new = np.asarray(new)
+        if not (may_be_shared and is_shared(new)):
+            return new
         if new is own:
             return None
-        new = np.asarray(new)
-        if not is_shared(new):
-            return new
         is_laid_alike = new.shape == own.shape and new.strides == own.strides
         return None if is_laid_alike and new.ctypes.data == own.ctypes.data else new.copy()
 
     def write(self, new: Any) -> bool:
         """Return False if the value does not fit in the caller's array."""
-        if not (is_array(self._own) and new.shape == self._own.shape):
+        if not (isinstance(new, np.ndarray) and new.shape == self._own.shape):
             return False
-        _write_share(self._own, new, *self._place)
+        _write_share(self._own, new, self._position, self._count)
         return True
 
 
@@ -121,6 +119,9 @@ class _RankFunction(ShardedFunction):
 
     #: Whether the present call has got as far as the compiled code.
     has_begun = False
+    #: Whether a new value may lie in the caller's memory. PyTensor lets it be a view of any
+    #: variable that it updates, and JAX of any input.
+    may_return_views = False
 
     def __init__(self, serial: Serial, request: Request, options: dict[str, Any]) -> None:
         serial.specs = list(map(copy.copy, serial.specs))
@@ -131,10 +132,16 @@ class _RankFunction(ShardedFunction):
         super().__init__(serial, request, options)
         self._is_first_call = False  # All ranks read the same memory, so nothing can differ.
 
+    @property
+    def plans(self) -> int:
+        return len(self._variants)
+
     def _compile(self, inputs: list[Any], outputs: Any, updates: list[Any], **options: Any) -> Any:
         grid = self._request.grid
         storages = filter(None, map(storage_of, self._shared))
         private = {s.block for s in storages if grid.count(s.sharding.where(REPLICATE)) == 1}
+        if self._needs_shapes or any(x in private for x, _ in updates):
+            self.may_return_views = True
         private.update(x for x, _ in updates if not hasattr(x.type, "shape"))  # Generators.
         if not isinstance(outputs, list):
             outputs = [] if outputs is None else [outputs]
@@ -163,18 +170,19 @@ class _Hosted:
     """The caller numbers the handles: the shared variables, the inputs, the outputs' buffers."""
 
     def __init__(self, program: Program, handles: Sequence[Handle]) -> None:
-        own_flags = changeable_flags()
-        flags = {k: v for k, v in program.flags.items() if own_flags.get(k, ...) != v}
-        self._flags = pytensor.config.change_flags(**flags) if flags else contextlib.nullcontext()
+        self._flags = using_flags(program.flags)
         self._worker = Worker()
         with self._flags:
             serial, request, options, variables = program.unpack()
-            self._shared = [_Shared(x, request.grid) for x in variables]
-            for shared, handle in zip(self._shared, handles, strict=True):
-                shared.set(handle)
+            pairs = zip(variables, handles, strict=True)
+            self._shared = [_Shared(x, request.grid, handle) for x, handle in pairs]
             self.function = _RankFunction(serial, request, options)
         for shared in self._shared:
+            shared.find_block()
             shared.bind()
+        self._plans = self.function.plans
+        # Made once, since Worker.barrier takes longer to check its arguments than to run.
+        self._barrier = CallSite(Exchange(Kind.BARRIER, name="the updates of a sharded function"))
         self._updated = {k: s for k, s in enumerate(self._shared) if s.variable in serial.updates}
         self._is_dense = [_is_array_type(x) for x in serial.outputs]
         self._args: list[Any] = [None] * len(serial.inputs)
@@ -186,7 +194,6 @@ class _Hosted:
         for number, handle in changes.items():
             if number < first_input:
                 self._shared[number].set(handle)
-                self._shared[number].bind()
             elif number < first_output:
                 index = number - first_input
                 self._args[index] = value_of(handle, self._args[index])
@@ -204,8 +211,13 @@ class _Hosted:
             if self.function.has_begun:
                 raise  # Other ranks may be waiting for this one, so all have to end.
             for shared in self._updated.values():
+                shared.find_block()
                 shared.bind()
             return Refusal(cloudpickle.dumps(error))
+        if self._plans != self.function.plans:
+            self._plans = self.function.plans
+            for shared in self._updated.values():  # A plan splits no others of its own accord.
+                shared.find_block()
         results = [self._hand_over(k, value) for k, value in enumerate(outputs)], self._update()
         return results if self._worker.global_rank == 0 else None
 
@@ -214,7 +226,7 @@ class _Hosted:
             return [value]
         value, memory = np.asarray(value), self._buffers[index]
         if value.nbytes > memory.size:
-            return [value.copy() if is_shared(value) else value]
+            return [value.copy()]  # It may be a view of a variable that is yet to be updated.
         target = shaped(memory, value.shape, value.dtype)
         _write_share(target, value, self._worker.global_rank, self._worker.global_size)
         return value.shape, value.dtype.str
@@ -222,8 +234,9 @@ class _Hosted:
     def _update(self) -> dict[int, Any]:
         if not self._updated:
             return {}
-        new_values = [shared.new_value() for shared in self._updated.values()]
-        self._worker.barrier(name="the updates of a sharded function")
+        may_be_shared = self.function.may_return_views
+        new_values = [shared.new_value(may_be_shared) for shared in self._updated.values()]
+        run_collective(self._barrier, [])
         unwritten = {}
         for (number, shared), new in zip(self._updated.items(), new_values, strict=True):
             if isinstance(new, np.random.Generator):
