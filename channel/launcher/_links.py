@@ -55,7 +55,8 @@ def receive(connection: socket.socket, *, mapped: bool) -> Any:
     if not header:
         raise HungUp
     if not files:
-        return pickle.loads(connection.recv(*_HEADER.unpack(header), socket.MSG_WAITALL))
+        (length,) = _HEADER.unpack(header)
+        return pickle.loads(connection.recv(length, socket.MSG_WAITALL))
     try:
         return read_parcel(files[0], mapped=mapped)
     finally:

@@ -220,7 +220,7 @@ class Ranks:
             self._wait(_links.pause_after(waited))
 
     def _accept(self) -> None:
-        greetings = {}
+        greetings: dict[socket.socket, tuple[int, int]] = {}  # Ranks and process ids.
         self._poll.register(self._listener, select.POLLIN)
         while len(greetings) < self.shape.n:
             if not self._open_outputs:

@@ -201,7 +201,8 @@ def test_a_checkpoint_moves_between_sharded_and_serial_runs(tmp_path):
         ({"updates": [x]}, "updates needs pairs of a variable and its value"),
         ({"on_unused_input": "allow"}, "on_unused_input must be"),
         ({"random": "yes"}, "random must be"),
-        ({"mesh": {"data": 3}}, "mesh must come from"),
+        ({"mesh": (3,)}, "mesh must come from"),
+        ({"mesh": {"data": 5}}, "does not fit"),
     ],
 )
 def test_bad_arguments(options, message):

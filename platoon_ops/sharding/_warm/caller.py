@@ -35,6 +35,12 @@ def _drop(session: WarmSession, number: int) -> None:
             session.request(rank.drop, number)
 
 
+def _drop_soon(session: WarmSession, number: int) -> None:
+    # From another thread, since the collector may strike while this one talks to the ranks. It may
+    # also strike while this one holds a lock of the threading module.
+    _thread.start_new_thread(_drop, (session, number))
+
+
 def _raise_refusal(answers: list[Any]) -> None:
     errors = [pickle.loads(each.pickled) for each in answers if isinstance(each, rank.Refusal)]
     if errors:  # A rank that only missed another has less to say.
@@ -61,9 +67,7 @@ class WarmFunction(BaseFunction):
         )
         self._number = next(_numbers)
         self._session = WarmSession(math.prod(request.grid.shape))
-        # From another thread, since the collector may strike while this one talks to the ranks.
-        arguments = _drop, (self._session, self._number)
-        weakref.finalize(self, _thread.start_new_thread, *arguments).atexit = False
+        weakref.finalize(self, _drop_soon, self._session, self._number).atexit = False
         with self._session, LOCK:
             caught = self._load()
         for warning in caught:
