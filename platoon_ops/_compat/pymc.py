@@ -3,13 +3,16 @@
 PyMC is optional, so only ``platoon_ops.pymc`` may import this module.
 """
 
+from collections import ChainMap
 from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 from pymc.backends import arviz
+from pymc.distributions import distribution
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
@@ -21,6 +24,33 @@ from pytensor.graph.basic import Variable
 #: PyMC divides a variable with missing values into two, and adds these to their names.
 OBSERVED_SUFFIX = "_observed"
 UNOBSERVED_SUFFIX = "_unobserved"
+
+#: A decorator that gives the variables of an Op class their default initial value.
+register_support_point = distribution._support_point.register
+
+
+def split_with_none_missing(
+    rv: Variable, data: np.ndarray, as_vectors: bool
+) -> tuple[Variable, Variable, Variable, np.ndarray]:
+    """Divide a variable as PyMC does one with missing values, though this data has none.
+
+    Returns the present entries, the missing ones, the two put together, and the present data.
+    With ``as_vectors``, a multivariate one is divided into single entries, and not into rows.
+    """
+    mask = pt.constant(np.zeros(data.shape, bool))
+    if as_vectors:  # PyMC keeps the rows only if it can see that a constant mask does.
+        mask = mask.copy()
+    elif ndim_supp := rv.owner.op.ndim_supp:
+        mask = pt.constant(np.zeros(data.shape[:-ndim_supp], bool))
+    (present, _), (missing, _), whole = distribution.create_partial_observed_rv(rv, mask)
+    return present, missing, whole, data[np.ones(data.shape[: mask.ndim], bool)]
+
+
+def overlay_coords(model: pm.Model, source: pm.Model, dims: dict[Any, tuple[Any, int]]) -> None:
+    """Give ``model`` these dimensions, as coordinates and length, and share all others."""
+    model._coords = ChainMap({dim: labels for dim, (labels, _) in dims.items()}, source._coords)
+    lengths = {dim: pt.constant(length, dtype="int64") for dim, (_, length) in dims.items()}
+    model._dim_lengths = ChainMap(lengths, source._dim_lengths)
 
 
 def share_coords(model: pm.Model, source: pm.Model) -> None:
@@ -48,6 +78,12 @@ def jittered_initial_point(
 def is_parameter_check(op: object) -> bool:
     """Whether an op checks a distribution's parameters, and gives ``-inf`` if they are invalid."""
     return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
+
+
+def untransformed_shapes(model: pm.Model) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each free variable."""
+    point = make_initial_point_fn(model=model, return_transformed=False)(0)
+    return {name: np.shape(value) for name, value in point.items()}
 
 
 def stabilized_for_gradient(logp: Variable) -> Variable:

@@ -84,7 +84,7 @@ def gather_or_slice(
     A distributed model's result comes in with this rank's rows, and an unsharded one's with all.
     """
     if isinstance(model, DistributedModel):
-        return _results.gather(tree, model) if gather else tree
+        return _results.gather(tree, model) if gather else _results.own_rows(tree, model)
     if gather or rank_and_size()[1] == 1:
         return tree
     group = own_group(shards)

@@ -8,6 +8,7 @@ import pandas as pd
 from channel import Worker
 from channel.extend import even_slice
 from platoon_ops.pymc._groups import all_gather_objects, own_group
+from platoon_ops.pymc._origins import remember
 
 
 def shard(*arrays: Any, shards: int | None = None) -> Any:
@@ -43,6 +44,8 @@ def shard(*arrays: Any, shards: int | None = None) -> Any:
     rows = even_slice(lengths[0], group.rank or 0, group.size)
     parts = [getattr(item, "iloc", item)[rows] for item in arrays]
     parts = [part.copy() if hasattr(part, "copy") else part for part in parts]
+    for part in parts:
+        remember(part)
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
@@ -84,6 +87,7 @@ def factorize(values: Any, sort: bool = False, *, shards: int | None = None) -> 
     # A missing value has the code -1, which selects the -1 that is appended here.
     own_to_global = np.append(labels.get_indexer(own_labels), -1)
     codes = own_to_global[own_codes]
+    remember(codes)
     if isinstance(values, pd.Series | pd.Index):
         return codes, labels
     return codes, labels.to_numpy()

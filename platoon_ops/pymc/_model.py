@@ -1,6 +1,7 @@
 """The model that joins the ranks' models of their own rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pymc as pm
@@ -13,6 +14,33 @@ from platoon_ops.pymc._total import summed_over_ranks
 from platoon_ops.pymc._variables import as_plain_tensor
 
 
+@dataclass(frozen=True)
+class LocalRows:
+    """How a local latent is divided among the ranks of a group, in blocks along one axis."""
+
+    axis: int
+    sizes: tuple[int, ...]  #: The length of each rank's block.
+    shape: tuple[int, ...]  #: The shape of this rank's block, before any transform.
+    rank: int
+    dim: str | None  #: The name of the axis, if it has one.
+    labels: tuple[Any, ...] | None  #: Its coordinates on all ranks, joined.
+    own_labels: tuple[Any, ...] | None
+
+    @property
+    def own(self) -> slice:
+        start = sum(self.sizes[: self.rank])
+        return slice(start, start + self.sizes[self.rank])
+
+    @property
+    def own_dim(self) -> str:
+        """The name of the axis in the variables that have this rank's rows only."""
+        return f"{self.dim}_on_rank"
+
+    def of(self, whole: Any) -> Any:
+        """Return this rank's block of an array or a tensor."""
+        return whole[(*[slice(None)] * self.axis, self.own)]
+
+
 class DistributedModel(SummedModel):
     """A model of this rank's rows, which sums some of its terms over a group.
 
@@ -23,6 +51,8 @@ class DistributedModel(SummedModel):
     sharded: set[Variable]
     #: The names of the dimensions that the rows lie on.
     shard_dims: frozenset[str] = frozenset()
+    #: The latents that belong to this rank's rows, by name. Their priors are in ``sharded``.
+    local: Mapping[str, LocalRows] = {}
     _made_by = "distribute"
 
     def spread_alike(self, copy: pm.Model) -> "DistributedModel":
@@ -41,10 +71,11 @@ class DistributedModel(SummedModel):
     def _needs_exchange(self, terms: Sequence[Variable]) -> bool:
         return not self.sharded.isdisjoint(terms)
 
-    def _total_logps(
-        self, sets: Iterable[Sequence[Variable]], jacobian: bool = True
-    ) -> list[Variable]:
-        """A term that counts once is all-reduced too, with each rank adding an equal part of it."""
+    def shares(self, sets: Iterable[Sequence[Variable]], jacobian: bool) -> list[Variable]:
+        """Return what this rank adds to the log-probability of each set of terms.
+
+        A term that counts once is all-reduced too, with each rank adding an equal part of it.
+        """
         count = self.group.size
         shares = []
         for terms in sets:
@@ -54,6 +85,12 @@ class DistributedModel(SummedModel):
                 copies = 1 if term in self.sharded else count
                 sums.append(as_plain_tensor(logp).sum() / copies)
             shares.append(pt.add(*sums) if len(sums) > 1 else sums[0])
-        if count == 1:
+        return shares
+
+    def _total_logps(
+        self, sets: Iterable[Sequence[Variable]], jacobian: bool = True
+    ) -> list[Variable]:
+        shares = self.shares(sets, jacobian)
+        if self.group.size == 1:
             return shares
         return summed_over_ranks(shares, self.value_vars, self.group)

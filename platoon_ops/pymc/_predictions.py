@@ -43,12 +43,13 @@ def _divides_draws(
     return needs_new_ranks or (size > 1 and bool(asks_for_ranks))
 
 
-def _own_draws(trace: xr.DataTree, source: Any) -> xr.DataTree:
+def _own_draws(trace: xr.DataTree, model: Any) -> xr.DataTree:
     """Return the parameters' draws with this rank's constant data, as if it had sampled alone."""
+    source = getattr(model, "source", None) or model
     names = [rv.name for rv in source.free_RVs]
     if missing := [name for name in names if name not in trace["posterior"]]:
         raise ValueError(f"The posterior has no draws of {missing}, which all shards must share.")
-    draws = trace["posterior"].to_dataset()[names]
+    draws = _results.own_rows(trace["posterior"].to_dataset()[names], model)
     return _results.with_data(xr.DataTree.from_dict({"posterior": draws}), source, observed=False)
 
 
@@ -106,7 +107,7 @@ def compute_log_likelihood(
     check_for_predictions(trace, model)
     divides = _divides_draws(model, ranks, shard_dim, hosts)
     source = getattr(model, "source", None) or model
-    own = _own_draws(trace, source)
+    own = _own_draws(trace, model)
     if divides:
         draws = Draws(own["posterior"], options.get("sample_dims"))
         work = functools.partial(_log_likelihood, source, options)
@@ -128,7 +129,7 @@ def _predict_own_rows(
         raise ValueError("sample_vars names a parameter, of which each shard would draw its own.")
     options["progressbar"] = options.get("progressbar", True) and is_rank_zero()
     seed = child_seed(common_generator(random_seed), model.group.rank or 0)
-    own = _own_draws(trace, model.source)
+    own = _own_draws(trace, model)
     found = pm.sample_posterior_predictive(own, model.source, random_seed=seed, **options)
     return gather_or_slice(found, model, gather)
 

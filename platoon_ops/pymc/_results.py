@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,66 @@ import xarray as xr
 
 from platoon_ops._compat.pymc import as_dataset, constant_data, observed_data
 from platoon_ops.pymc._groups import all_gather_objects
-from platoon_ops.pymc._model import DistributedModel
+from platoon_ops.pymc._joined import JoinedModel
+from platoon_ops.pymc._model import DistributedModel, LocalRows
 from platoon_ops.pymc._variables import input_arrays
 
 _SAMPLE_DIMS = ("chain", "draw")
 #: The groups of a result that describe the sampler or optimiser, and so have no rows.
 _SAMPLER_GROUPS = ("sample_stats", "warmup_sample_stats", "optimizer_result", "fit")
+
+
+def _latent_rows(model: DistributedModel, name: Any) -> LocalRows | None:
+    """Return how a variable is divided, if it is a local latent or the transformed value of one."""
+    for latent, rows in model.local.items():
+        if name in (latent, model.rvs_to_values[model[latent]].name):
+            return rows
+    return None
+
+
+def _latent_dim(array: xr.DataArray, rows: LocalRows) -> Any:
+    return [dim for dim in array.dims if dim not in _SAMPLE_DIMS][rows.axis]
+
+
+def _own_array(array: xr.DataArray, model: JoinedModel) -> xr.DataArray:
+    if rows := _latent_rows(model, array.name):
+        dim = _latent_dim(array, rows)
+        if array.sizes[dim] == sum(rows.sizes):
+            # A copy, so that the other ranks' rows can be freed.
+            array = array.isel({dim: rows.own}).copy()
+            if dim == rows.dim and rows.own_labels is not None:
+                array = array.assign_coords({dim: list(rows.own_labels)})
+    names = {each.own_dim: each.dim for each in model.local.values() if each.own_dim in array.dims}
+    return array.rename(names)
+
+
+def own_rows(result: Any, model: Any) -> Any:
+    """Cut the local latents in a result down to this rank's rows, unless that has been done.
+
+    The result is then labelled as one of the rank's ordinary model would be.
+    """
+    if not isinstance(model, JoinedModel):
+        return result
+    if isinstance(result, xr.DataTree):
+        return _map_groups(result, lambda data: own_rows(data, model))
+    if isinstance(result, xr.Dataset):
+        arrays = {name: _own_array(array, model) for name, array in result.data_vars.items()}
+        return xr.Dataset(arrays, attrs=result.attrs)
+    own = dict(result)
+    for name, value in result.items():
+        if (rows := _latent_rows(model, name)) and np.shape(value)[rows.axis] == sum(rows.sizes):
+            own[name] = rows.of(value)
+    return own
+
+
+def _map_groups(tree: xr.DataTree, function: Callable[[xr.Dataset], xr.Dataset]) -> xr.DataTree:
+    """Apply a function to each group of a result that may have rows."""
+    groups = {}
+    for node in tree.subtree:
+        data = node.to_dataset(inherit=False)
+        has_rows = data and node.name not in _SAMPLER_GROUPS
+        groups[node.relative_to(tree)] = function(data) if has_rows else data
+    return xr.DataTree.from_dict(groups)
 
 
 def _shape_and_hash(array: xr.DataArray) -> tuple[tuple[int, ...], str]:
@@ -30,13 +84,15 @@ def _gather_array(
 ) -> xr.DataArray:
     """Return one variable of a result with the rows of all ranks, or unchanged if it has no rows.
 
-    ``lengths`` has, for each sharded observed variable, the tuple of every rank's number of rows.
-    All ranks must take the same branch here, since the branches communicate.
+    ``lengths`` has, for each sharded observed variable and local latent, the tuple of every rank's
+    number of rows. All ranks must take the same branch here, since the branches communicate.
     """
 
     def joined(dim: Any) -> xr.DataArray:
         return _concatenate_shards(all_gather_objects(array, "gather", model.group), dim)
 
+    if rows := _latent_rows(model, array.name):
+        return joined(_latent_dim(array, rows))
     for dim in array.dims:
         if dim in model.shard_dims:
             return joined(dim)
@@ -119,17 +175,14 @@ def gather(result: Any, model: Any = None) -> Any:
     model = pm.modelcontext(model)
     if not isinstance(model, DistributedModel):
         raise TypeError("gather needs the model that distribute returned.")
+    if isinstance(model, JoinedModel):
+        result, model = own_rows(result, model), model.own
     observations = observed_data(model)
     own = [len(x) for name, x in observations.items() if x.ndim and model[name] in model.sharded]
     lengths = list(zip(*all_gather_objects(own, "gather", model.group), strict=True))
+    lengths += [rows.sizes for rows in model.local.values()]
     if isinstance(result, xr.DataTree):
-        groups = {}
-        for node in result.subtree:
-            data = node.to_dataset(inherit=False)
-            if data and node.name not in _SAMPLER_GROUPS:
-                data = _gather_dataset(data, model, lengths)
-            groups[node.relative_to(result)] = data
-        return xr.DataTree.from_dict(groups)
+        return _map_groups(result, lambda data: _gather_dataset(data, model, lengths))
     if isinstance(result, xr.Dataset):
         return _gather_dataset(result, model, lengths)
     whole = _gather_dataset(as_dataset(result, model), model, lengths)

@@ -1,5 +1,6 @@
 """Small helpers for a model's variables, which may be tensors or xtensors."""
 
+import hashlib
 import importlib
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,11 @@ def input_arrays(
         for x in graph_inputs(list(variables), list(blockers))
     ]
     return [x for x in values if isinstance(x, np.ndarray) and x.ndim]
+
+
+def array_digest(x: np.ndarray) -> str:
+    """Return a hash of an array's entries, for comparing between ranks."""
+    return hashlib.sha256(np.ascontiguousarray(x)).hexdigest()
 
 
 def typed_like(value: Variable, x: Variable) -> Variable:
