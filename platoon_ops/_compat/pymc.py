@@ -14,6 +14,7 @@ import xarray as xr
 from pymc.backends import arviz
 from pymc.distributions import distribution
 from pymc.initial_point import make_initial_point_fn
+from pymc.logprob import abstract
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pymc.stats.convergence import log_warnings, run_convergence_checks
@@ -27,6 +28,9 @@ UNOBSERVED_SUFFIX = "_unobserved"
 
 #: A decorator that gives the variables of an Op class their default initial value.
 register_support_point = distribution._support_point.register
+#: One that gives them their log-probability. The class must derive from ``MeasurableOp``.
+register_logprob = abstract._logprob.register
+MeasurableOp: Any = abstract.MeasurableOp
 
 
 def split_with_none_missing(

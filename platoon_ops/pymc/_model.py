@@ -61,6 +61,7 @@ class DistributedModel(SummedModel):
         )
         model.sharded = {copy.named_vars[term.name] for term in self.sharded}
         model.source, model.shard_dims, model.group = copy, self.shard_dims, self.group
+        model.local = self.local
         return model
 
     def _guards(self, source: Any) -> list[Variable]:

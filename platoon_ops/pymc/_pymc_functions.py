@@ -16,6 +16,7 @@ from channel import PlatoonError
 from platoon_ops._compat import pymc_functions
 from platoon_ops._compat.pymc_functions import Function
 from platoon_ops.pymc._groups import all_gather_objects
+from platoon_ops.pymc._joined import JoinedModel
 from platoon_ops.pymc._same_data import require_same_model
 from platoon_ops.pymc._summed import SummedModel
 
@@ -34,8 +35,9 @@ def _exact_copy(function: Function, call: BoundArguments) -> Any:
     model = call.arguments["model"]
     if not isinstance(model, SummedModel):
         return function(*call.args, **call.kwargs)
-    guards = set(model.potentials) - set(model.own_potentials)
-    call.arguments["model"] = pymc_functions.as_ordinary_model(model, without=guards)
+    own = model.own if isinstance(model, JoinedModel) else model
+    guards = set(own.potentials) - set(own.own_potentials)
+    call.arguments["model"] = pymc_functions.as_ordinary_model(own, without=guards)
     copy = function(*call.args, **call.kwargs)
     # With no free variable left there is nothing to infer, and the copy serves for predictions.
     return model.spread_alike(copy) if copy.free_RVs else copy

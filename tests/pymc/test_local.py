@@ -6,6 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
+from pymc.model.transform.optimization import freeze_dims_and_data
 from scipy import stats
 
 import platoon_ops.pymc as ppm
@@ -47,7 +48,7 @@ def responses(rows):
     """The priors depend on a rank's data, and on another local latent."""
     with people(rows) as model:
         x = pm.Data("x", X[rows], dims="person")
-        spread = pm.HalfNormal("spread", dims="person", initval=1 + X[rows] ** 2)
+        spread = pm.HalfNormal("spread", dims="person")
         ability = pm.Normal("ability", pm.Normal("slope") * x, spread + 1, dims="person")
         mu = ability[:, None] - pm.Normal("difficulty", dims="item")
         mu = pm.Deterministic("mu", mu, dims=("person", "item"))
@@ -56,10 +57,10 @@ def responses(rows):
 
 
 def long_format(rows):
-    """No dims, the people on the second axis, and a potential."""
+    """No dims, the people on the second axis, and initial values of their own."""
     count = len(X[rows])
     with pm.Model() as model:
-        lines = pm.Normal("lines", shape=(2, count))
+        lines = pm.Normal("lines", shape=(2, count), initval=Y[rows, :2].T)
         person, time = np.repeat(np.arange(count), ITEMS), np.tile(np.arange(ITEMS), count)
         pm.Deterministic("last", lines[0] + 2 * lines[1])
         mu = lines[0, person] + lines[1, person] * pm.Normal("time", shape=ITEMS)[time]
@@ -122,7 +123,9 @@ def named_axes(rows):
 def both(build):
     """The distributed model and the serial one."""
     # In Python, PyTensor cannot evaluate a multivariate normal of no rows.
-    own, local = build(ppm.shard(np.arange(PEOPLE)) if build is imputed_jointly else OWN)
+    own, local = build(
+        slice(R * PEOPLE // N, (R + 1) * PEOPLE // N) if build is imputed_jointly else OWN
+    )
     return ppm.distribute(own, local=local), build(ALL)[0]
 
 
@@ -211,6 +214,16 @@ def test_advi_is_the_serial_one():
     assert_same(fitted.hist, pm.fit(10, model=serial, random_seed=5, **QUIET).hist, 1e-9)
     draws = ppm.gather(fitted.sample(2, random_seed=1), model)["posterior"]
     assert_same(draws["mu"], draws["ability"] - draws["difficulty"])
+
+
+def test_exact_copies_stay_joined_and_changed_ones_are_refused():
+    model, serial = both(responses)
+    point = serial.initial_point() | {"ability": X}
+    copy = freeze_dims_and_data(model)
+    assert_same(copy.compile_logp()(point), serial.compile_logp()(point), 1e-9)
+    changed = pm.do(model, {"slope": 1.0})
+    with pytest.raises(PlatoonError, match="changed copy of a distributed model"):
+        changed.compile_logp()(changed.initial_point())
 
 
 @pytest.mark.min_ranks(4)
