@@ -75,7 +75,7 @@ def is_local(op: Op | None, group: Ranks) -> bool:
     """Whether an op moves no data among a group's ranks."""
     if isinstance(op, ExchangeOp):
         return op.kind == Kind.BARRIER or not overlap(ranks_of(op), group)
-    return not communicates(op)
+    return not communicates(op) and not (isinstance(op, Consume) and op.exchanges_gradient)
 
 
 def roles_around(op: Op | None, group: Ranks) -> tuple[Role, Role] | None:

@@ -290,6 +290,6 @@ def distribute(
     unnamed = [rv.name for rv in model.free_RVs if rv not in common and rv not in latents]
     found = lookups(graph)
     doubts = merged_parameters(model, graph, found, unnamed)
-    for doubt in [*doubts, *mixed_rows(model, graph), *centred_data(model, graph, found)]:
+    for doubt in [*doubts, *mixed_rows(graph), *centred_data(model, graph, found)]:
         warnings.warn(doubt, stacklevel=2)
     return JoinedModel.around(model) if latents else model

@@ -170,9 +170,7 @@ def _used_directly(
             is_certain[name, axis] = any(r.is_certain and r.length == length for r in along)
         elif name in unfollowed and any(rows.length == length for rows in graph.rows):
             is_certain[name, axis] = False
-    has_rows = any(rows.length > 1 for rows in graph.rows)
-    gathered = all_gather_objects(is_certain if has_rows else None, "distribute", model.group)
-    gathered = [each for each in gathered if each is not None]
+    gathered = graph.from_ranks_with_rows(is_certain)
     doubts = {}
     for name, axis in gathered[0] if len(gathered) > 1 else ():
         verdicts = [each.get((name, axis)) for each in gathered]

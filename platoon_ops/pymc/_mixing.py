@@ -24,8 +24,6 @@ from pytensor.tensor.subtensor import (
     indices_from_subtensor,
 )
 
-from platoon_ops.pymc._groups import all_gather_objects
-from platoon_ops.pymc._model import DistributedModel
 from platoon_ops.pymc._row_graph import RowGraph, is_product
 
 _INDEXING = Subtensor | IncSubtensor | AdvancedSubtensor | AdvancedIncSubtensor
@@ -149,18 +147,18 @@ def mixings(graph: RowGraph, term: str) -> Iterator[Mixing]:
                 yield reduction
 
 
-def mixed_rows(model: DistributedModel, graph: RowGraph) -> list[str]:
+def mixed_rows(graph: RowGraph) -> list[str]:
     """Describe each term that mixes rows. All ranks call this together, and get the same answer."""
     own = {}
     for term in graph.logps:
         if mixing := next(mixings(graph, term), None):
             names = [x.name for x in ancestors([mixing.operand]) if x.name and x.owner is None]
             own[term] = mixing.how + (f" of {', '.join(dict.fromkeys(names))}" if names else "")
-    gathered = all_gather_objects(own, "distribute", model.group)
-    found = {term: how for of_rank in reversed(gathered) for term, how in of_rank.items()}
+    first, *others = graph.from_ranks_with_rows(own) or [{}]
     return [
         f"{term} mixes a rank's rows, by {how}. That sees one shard only, so the posterior is not "
         "that of the model of all rows. Centre and scale data beforehand with platoon_ops.pymc's "
         "mean and std, or pass the model of all rows to sample."
-        for term, how in found.items()
+        for term, how in first.items()
+        if all(term in other for other in others)
     ]

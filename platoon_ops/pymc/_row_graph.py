@@ -134,6 +134,7 @@ class RowGraph:
         data = zip(outputs[len(terms) :], (dims for _, dims in labelled), strict=True)
         self.rows = self._find_rows(list(data)) + self._rows_of_potentials()
         self._own: set[Axis] = set()
+        self._has_rows = False
         self.add_own([rows.axis for rows in self.rows])
 
     def _has_shard_dim(self, x: Variable) -> bool:
@@ -148,9 +149,15 @@ class RowGraph:
     def add_own(self, axes: Sequence[Axis]) -> None:
         """Note that these axes run over this rank's rows or people."""
         self._own.update(self.class_of(*axis) for axis in axes)
+        self._has_rows |= any(self.length(*axis) not in (0, 1) for axis in axes)
         for source, result in self._derived:
             if self.is_own(source):
                 self._own.add(self.class_of(*result))
+
+    def from_ranks_with_rows(self, value: Any) -> list[Any]:
+        """Gather a value from the ranks with several rows. The others' graphs say little."""
+        gathered = all_gather_objects((self._has_rows, value), "distribute", self._model.group)
+        return [each for has_rows, each in gathered if has_rows]
 
     def is_own(self, axis: Axis) -> bool:
         return self.class_of(*axis) in self._own
@@ -207,6 +214,8 @@ class RowGraph:
         if isinstance(node.op, IncSubtensor | AdvancedIncSubtensor):
             return x is not node.inputs[1]
         if isinstance(node.op, AdvancedSubtensor):
+            if any(array_indices(node)):  # The result runs over the indices, and not the table.
+                return x is not node.inputs[0]
             mask = node.inputs[1]
             return self.is_data(mask) and 2 * np.sum(kept := evaluate(mask)) > kept.size
         before, after = self.length(x, axis), self.length(*result)

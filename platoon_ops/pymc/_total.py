@@ -40,6 +40,7 @@ class _OwnRows(Consume):
     """
 
     __props__ = (*Consume.__props__, "axis", "sizes", "group", "sequence")  # type: ignore[assignment]
+    exchanges_gradient = True
 
     def __init__(
         self, axis: int, sizes: tuple[int, ...], group: Group, sequence: SequenceKey

@@ -1,5 +1,7 @@
 """Local latents of distributed models, against the serial model."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -18,8 +20,10 @@ pytestmark = [
     pytest.mark.world(3),
     pytest.mark.world(2, marks=pytest.mark.slow),
     pytest.mark.world(4, marks=pytest.mark.slow),
-    pytest.mark.filterwarnings("error::UserWarning", "ignore::pymc.exceptions.ImputationWarning"),
-    pytest.mark.filterwarnings("ignore:Numba will use object mode", "ignore::FutureWarning"),
+    pytest.mark.filterwarnings("error::platoon_ops.ReplicaWarning"),
+    pytest.mark.filterwarnings(
+        "ignore::pymc.exceptions.ImputationWarning", "ignore::FutureWarning"
+    ),
 ]
 
 PEOPLE, ITEMS = 7, 3
@@ -126,7 +130,9 @@ def both(build):
     own, local = build(
         slice(R * PEOPLE // N, (R + 1) * PEOPLE // N) if build is imputed_jointly else OWN
     )
-    return ppm.distribute(own, local=local), build(ALL)[0]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = ppm.distribute(own, local=local)
+    return model, build(ALL)[0]
 
 
 def at(model, point, outputs):

@@ -139,7 +139,7 @@ SCALED = {
     "maximum": (lambda: (b() * X).max() * X, "y mixes a rank's rows, by Max"),
     "softmax": (lambda: pm.math.softmax(b() * X, axis=0), "by a softmax"),
     "running sum": (lambda: pt.cumsum(b() * X), "by a running sum"),
-    "lag": (lambda: pt.concatenate([[0], (b() * X)[:-1]]), "y mixes a rank's rows"),
+    "lag": (lambda: pt.concatenate([[0], b() * pm.Data("x", X)[:-1]]), "by a lag of x"),
     "recurrence": (lambda: states(b(), X), "by a scan"),
 }
 
