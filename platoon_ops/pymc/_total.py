@@ -118,10 +118,12 @@ def summed_over_ranks(
             op = _OwnRows(block.axis - value.ndim, block.sizes, group, new_sequence_key())
             rows = op.of(as_plain_tensor(value))
             replacements[block.variable] = typed_like(block.variable, rows)
-            if not block.sizes[group.rank or 0]:
+            if not all(block.sizes):
                 empty.append(rows)
         shares = graph_replace(list(shares), replacements, strict=False)
-    if empty:  # Rewrites may find no use of them, and the other ranks still await the gradient.
+    # Where a block is empty, rewrites may find no use of it, while the other ranks await its
+    # gradient. Those tie theirs too, since the shares may not use that parameter on any rank.
+    if empty:
         shares = [tie_both_ways(share, *empty) for share in shares]
     with copyable_exchanges():
         # The checksum depends on every parameter, so it also makes a rank that has no rows take
