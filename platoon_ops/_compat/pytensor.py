@@ -151,3 +151,13 @@ def using_flags(flags: dict[str, Any]) -> contextlib.AbstractContextManager[None
     own = changeable_flags()
     differing = {name: x for name, x in flags.items() if name not in own or own[name] != x}
     return pytensor.config.change_flags(**differing) if differing else contextlib.nullcontext()
+
+
+def with_present_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, to be called in another process with the flags that this one has now."""
+    return functools.partial(_call_with_flags, changeable_flags(), function)
+
+
+def _call_with_flags(flags: dict[str, Any], function: Callable[..., Any], *args: Any) -> Any:
+    with using_flags(flags):
+        return function(*args)

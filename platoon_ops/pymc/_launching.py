@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from channel.extend import rank_and_size, run_interruptible
+from platoon_ops._compat.pytensor import with_present_flags
 from platoon_ops.pymc._groups import count_shards, own_group
 from platoon_ops.pymc._interrupts import note_signal
 from platoon_ops.pymc._report import Report
@@ -64,6 +65,7 @@ def on_shards(
     if starts_ranks:
         # In one pickle, so that variables in the job's options stay the model's.
         args = (job, lean, count)
-        return run_interruptible(_run_shard, asked, args, hosts=hosts, on_signal=note_signal)[0]
+        run = with_present_flags(_run_shard)
+        return run_interruptible(run, asked, args, hosts=hosts, on_signal=note_signal)[0]
     lean.group = own_group(count)
     return job(lean)

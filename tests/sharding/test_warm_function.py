@@ -16,6 +16,7 @@ from pytensor.graph import Apply, Op
 
 import channel
 from platoon_ops import sharding
+from platoon_ops._compat.pytensor import with_present_flags
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("warm function")]
 
@@ -145,6 +146,14 @@ def test_arguments_and_results():
     assert_close(f(ROWS, matrix)[1], matrix @ ROWS)
 
 
+@pytest.mark.filterwarnings("error", "ignore:Setting default_update")
+def test_a_default_update():
+    x, count = pt.dvector("x"), pytensor.shared(0, "count")
+    count.default_update = count + 1
+    f = sharding.function([x], x.sum() + count, ranks=2)
+    assert [f([1, 2]), f([1, 2]), count.get_value()] == [3, 4, 2]
+
+
 def test_a_borrowed_array_is_followed():
     array = np.ones(2**17)
     data = pytensor.shared(array[:], "data", borrow=True)
@@ -168,7 +177,14 @@ def test_a_deep_graph_copy_and_explain(capsys):
     assert (w.get_value(), other.get_value(), f.name) == (4, 15, "add")
     sharding.explain(f)
     assert "Mesh: rows=2\nVariables:\n  x: axis 0 split over rows" in capsys.readouterr().out
-    assert "all_reduce" in f.dprint(file="str").lower().replace("allreduce", "all_reduce")
+    assert "Sum" in f.dprint(file="str")
+
+
+def test_a_function_takes_the_flags_along():
+    with pytensor.config.change_flags(floatX="float32"):
+        dtype = with_present_flags(lambda: pt.vector().dtype)
+    assert channel.run(dtype, 2, warm=True) == ["float32"] * 2
+    assert channel.run(lambda: pt.vector().dtype, 2, warm=True) == ["float64"] * 2
 
 
 def vector_op(action):

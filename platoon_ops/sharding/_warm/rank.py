@@ -127,8 +127,11 @@ class _RankFunction(ShardedFunction):
         serial.specs = list(map(copy.copy, serial.specs))
         for spec in serial.specs:
             spec.mutable = False
-        if any(getattr(x, "default_update", None) is not None for x in serial.leaves):
-            options["no_default_updates"] = True  # Those that apply are among its updates.
+        # The default updates that apply are among its updates, some of which become outputs.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            for x in serial.leaves:
+                if isinstance(x, SharedVariable):
+                    x.default_update = None
         super().__init__(serial, request, options)
         self._is_first_call = False  # All ranks read the same memory, so nothing can differ.
 

@@ -145,7 +145,7 @@ class Resident(Argument):
                 f"The array of {self._name} is borrowed, so it is copied to the ranks in every "
                 "call. Give it to the shared variable without borrow=True, or drop your reference.",
                 RuntimeWarning,
-                stacklevel=8,
+                stacklevel=6,
             )
 
     def move_out(self) -> None:
