@@ -73,14 +73,19 @@ class Draws:
         """
         if isinstance(self.trace, list):
             return self.trace[share]
-        posterior = self._posterior()
-        if self.dim not in posterior.coords:  # Or each part would number its draws from 0.
-            posterior = posterior.assign_coords({self.dim: np.arange(self.length)})
-        groups = {"posterior": posterior.isel({self.dim: share})}
+        groups = {"posterior": self._posterior().isel({self.dim: share})}
         for name, group in getattr(self.trace, "children", {}).items():
             if name in ("constant_data", "observed_data"):
                 groups[name] = group.to_dataset()
         return xr.DataTree.from_dict(groups)
+
+    def joined(self, parts: Sequence[xr.Dataset]) -> xr.Dataset:
+        """Join PyMC's results for the parts, and label the draws as it would have for the whole."""
+        whole = xr.concat(parts, self.dim)
+        if np.array_equal(whole[self.dim], self.coords[self.dim]):
+            return whole
+        # Each part is numbered from 0: the draws had no labels, or PyMC 6.3 has dropped them.
+        return whole.assign_coords({self.dim: np.arange(self.length)})
 
     def digest(self) -> str:
         """Return a fingerprint of the draws, for comparing between ranks."""

@@ -111,7 +111,7 @@ def compute_log_likelihood(
     if divides:
         draws = Draws(own["posterior"], options.get("sample_dims"))
         work = functools.partial(_log_likelihood, source, options)
-        found = xr.concat(on_shares(work, draws, source, ranks, hosts), draws.dim)
+        found = draws.joined(on_shares(work, draws, source, ranks, hosts))
     else:
         found = _log_likelihood(source, options, own)
     if isinstance(model, DistributedModel):

@@ -68,11 +68,13 @@ def test_draws_come_back_in_order(chains, draws):
     model, trace = fitted(chains, draws, noise=2.0)
     pointwise = ppm.compute_log_likelihood(trace, model, shard_dim="obs")
     assert_same(pointwise["y"], stats.norm.logpdf(Y, trace["posterior"]["mu"], 2))
-    assert list(pointwise["draw"]) == list(trace["posterior"]["draw"])
     assert "log_likelihood" not in trace
+    wanted = pm.compute_log_likelihood(trace, model=model, progressbar=False)["log_likelihood"]
+    xr.testing.assert_allclose(pointwise, wanted.to_dataset())
 
 
 @on_ranks
+@pytest.mark.core
 def test_options_mean_what_they_do_in_pymc():
     model, trace = fitted()
     posterior = trace["posterior"].to_dataset()
