@@ -75,7 +75,7 @@ def freeze(
         if hasattr(x.type, "format"):  # Sparse. Its rows are cut out once, and not at each call.
             replacements[x] = x if live else x.type.make_constant(value)
         elif live and x not in lengths:
-            stand_in = pt.tensor(x.name, dtype=x.dtype, shape=value.shape)
+            stand_in = pt.TensorType(x.dtype, value.shape)(x.name)
             replacements[x], data[stand_in] = typed_like(x, stand_in), as_plain_tensor(x)
             unchanged += [pt.eq(data[stand_in].shape[k], n) for k, n in enumerate(value.shape)]
         else:
@@ -108,7 +108,8 @@ def _static_parameters(model: pm.Model) -> dict[Variable, Variable]:
     shapes = {value.name: value.type.shape for value in values}
     if any(None in shape for shape in shapes.values()):
         shapes = model.eval_rv_shapes()
+    # Not pt.tensor, which parses the name as a dtype, and fails on "double" or Bambi's "f(x, y)".
     return {
-        value: pt.tensor(value.name, dtype=value.dtype, shape=tuple(map(int, shapes[value.name])))
+        value: pt.TensorType(value.dtype, tuple(map(int, shapes[value.name])))(value.name)
         for value in values
     }

@@ -61,7 +61,7 @@ class JoinedModel(DistributedModel):
             own_value, start = source.rvs_to_values[x], joinings[name].start
             whole, transform = joined_variable(own, x, joinings[name], copier)
             whole.name = name
-            value = pt.tensor(own_value.name, dtype=own_value.dtype, shape=start.shape)
+            value = pt.TensorType(own_value.dtype, start.shape)(own_value.name)
             copier.add_random(model.free_RVs, whole, value, transform, dims)
             is_stand_in = not isinstance(whole.owner.op, JoinedLatent)
             model.rvs_to_initial_values[whole] = start if is_stand_in else None

@@ -201,7 +201,7 @@ class Variant:
                 firsts.setdefault(key, ((x, axis), cuts[axis]))
                 emitter.cuts.prefer(length, cuts[axis])
             shape = [None if axis in cuts else n for axis, n in enumerate(x.type.shape)]
-            blocks[x] = pt.tensor(x.name, dtype=x.dtype, shape=shape)
+            blocks[x] = pt.TensorType(x.dtype, shape)(x.name)
             emitter.give(leaf, blocks[x], Spread(sharding, cuts))
         return blocks
 
