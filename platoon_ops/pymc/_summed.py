@@ -12,6 +12,7 @@ from pytensor.graph.traversal import ancestors
 
 from channel import Group
 from platoon_ops._compat.pymc import share_coords, stabilized_for_gradient
+from platoon_ops.link.numba.vector_loops import WithVectorMath
 from platoon_ops.pymc._guards import NotDistributed
 from platoon_ops.pymc._variables import as_list, as_plain_tensor
 
@@ -126,6 +127,7 @@ class SummedModel(pm.Model):
         if not sum or not self._needs_exchange(terms):
             return super().logp(terms, jacobian, sum) if terms else pt.zeros(())
         (total,) = self._total_logps([terms], jacobian)
+        total = WithVectorMath()(total)
         total.name = "__logp"
         return total
 

@@ -105,3 +105,11 @@ def test_models_that_mix_their_rows_are_right(name):
 def test_few_rows_and_data_that_may_change(name):
     """All dimensions are named, so that what can be split is split, however short."""
     check(MODELS[name](5), lambda model: ppm.sharded(model, list(model.coords)))
+
+
+COMPILED = ["ode_in_long_format", "weibull_with_masks", "item_response_wide", "normal_mixture"]
+
+
+@pytest.mark.parametrize("name", worlds(COMPILED, {"item_response_wide": 2}))
+def test_compiled_by_numba(name):
+    check(MODELS[name](ROWS), for_sampling, mode="NUMBA")
