@@ -29,7 +29,7 @@ _ARITHMETIC = ps.Add | ps.Sub | ps.Mul | ps.TrueDiv
 class _Finding:
     """What is suspect about one column on one rank."""
 
-    description: str
+    array: str  #: A description of the data that it is a column of.
     signs: list[str]
     levels: str  #: A hash of the column's distinct values.
     subtracted: float | None  #: The mean that was taken from it, if that is known.
@@ -133,7 +133,7 @@ def _own_findings(
                     # Contrasts are the same coding on all ranks, though one may lack a level.
                     is_contrast = np.isin(levels, [-1, 0, 1]).all()
                     findings[term, place, part] = _Finding(
-                        part + _describe(graph, x, term),
+                        _describe(graph, x, term),
                         signs,
                         "contrast" if is_contrast else array_digest(levels),
                         subtracted_mean(column) if _CENTRED in signs else None,
@@ -157,7 +157,7 @@ def centred_data(model: DistributedModel, graph: RowGraph, found: list[Lookup]) 
     with np.errstate(all="ignore"):
         own = _own_findings(graph, found)
     gathered = all_gather_objects(own, "distribute", model.group)
-    doubts: dict[tuple[str, int], str] = {}
+    doubts: dict[str, str] = {}
     for key in dict.fromkeys(key for of_rank in gathered for key in of_rank):
         examined = [of_rank[key] for of_rank in gathered if key in of_rank]
         findings = [each for each in examined if each is not None]
@@ -166,11 +166,12 @@ def centred_data(model: DistributedModel, graph: RowGraph, found: list[Lookup]) 
         signs = [sign for sign in findings[0].signs if all(sign in f.signs for f in findings)]
         if signs:
             doubts.setdefault(
-                key[:2],
-                f"On every rank, {findings[0].description} {' and '.join(signs)}. If each shard "
-                "was centred or scaled by its own rows, the ranks' values do not mean the same, "
-                "and the posterior is wrong. Use platoon_ops.pymc's mean and std, or fixed "
+                findings[0].array,
+                f"On every rank, {key[-1]}{findings[0].array} {' and '.join(signs)}. If each "
+                "shard was centred or scaled by its own rows, the ranks' values do not mean the "
+                "same, and the posterior is wrong. Use platoon_ops.pymc's mean and std, or fixed "
                 "numbers. Bambi centres its predictors unless center_predictors=False, and "
-                "pm.gp.HSGP centres its inputs: pass such a model of all rows to sample.",
+                "pm.gp.HSGP always centres its inputs. A model of all rows, passed to sample, is "
+                "centred as a whole.",
             )
-    return list(dict.fromkeys(doubts.values()))
+    return list(doubts.values())

@@ -125,9 +125,8 @@ def _are_crossed(first: Lookup, second: Lookup) -> bool:
 def _has_labels(model: DistributedModel, name: str, axis: int) -> bool:
     """Whether the axis has coordinates that are more than a count. All ranks have the same."""
     dims = model.named_vars_to_dims.get(name, ())
-    labels = model.coords.get(dims[axis]) if axis < len(dims) else None
-    counts = [range(start, start + len(labels or ())) for start in (0, 1)]
-    return bool(labels) and all(tuple(labels) != tuple(count) for count in counts)
+    labels = tuple(model.coords.get(dims[axis]) or ()) if axis < len(dims) else ()
+    return all(labels != tuple(range(start, start + len(labels))) for start in (0, 1))
 
 
 def _axes(graph: RowGraph, names: Collection[str]) -> Iterator[tuple[str, int, int]]:

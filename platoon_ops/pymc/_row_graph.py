@@ -71,7 +71,7 @@ class Rows:
 
     axis: Axis
     length: int
-    is_certain: bool  #: Otherwise it is just the first axis, as is the custom.
+    is_certain: bool  #: Otherwise it is a guess, such as that the rows come first.
 
 
 class RowGraph:
@@ -132,7 +132,8 @@ class RowGraph:
             self._join_streams(node)
 
         data = zip(outputs[len(terms) :], (dims for _, dims in labelled), strict=True)
-        self.rows = self._find_rows(list(data)) + self._rows_of_potentials()
+        self.rows = self._find_rows(list(data))
+        self.rows += self._rows_of_potentials()
         self._own: set[Axis] = set()
         self._has_rows = False
         self.add_own([rows.axis for rows in self.rows])
@@ -274,11 +275,15 @@ class RowGraph:
         digests = {x: array_digest(array) for x, array in arrays.items()}
         gathered = all_gather_objects(set(digests.values()), "distribute", self._model.group)
         common = set.intersection(*gathered)
-        return [
-            Rows((x, 0), len(array), is_certain=False)
-            for x, array in arrays.items()
-            if digests[x] not in common
-        ]
+        own = {x: array.shape for x, array in arrays.items() if digests[x] not in common}
+        # Such data is often transposed. The rows are on the axis that is as long as other rows, or
+        # as a vector, and else on the longest.
+        lengths = {rows.length for rows in self.rows} | {s[0] for s in own.values() if len(s) == 1}
+        found = []
+        for x, shape in own.items():
+            axis = next((k for k, n in enumerate(shape) if n in lengths), int(np.argmax(shape)))
+            found.append(Rows((x, axis), shape[axis], is_certain=False))
+        return found
 
 
 def _is_sparse(x: Variable) -> bool:

@@ -17,8 +17,8 @@ from oracle import WORKER, N, R, assert_same
 
 pytestmark = [
     pytest.mark.extended,
-    pytest.mark.world(3),
-    pytest.mark.world(2, marks=pytest.mark.slow),
+    pytest.mark.world(2),
+    pytest.mark.world(3, marks=pytest.mark.slow),
     pytest.mark.world(4, marks=pytest.mark.slow),
     pytest.mark.filterwarnings("error::platoon_ops.ReplicaWarning"),
     pytest.mark.filterwarnings(
@@ -84,6 +84,14 @@ def bounded(rows):
     return model, ["low", "high", "share", "weights"]
 
 
+def all_local(rows):
+    """No shared parameter, a name for the model, and a dimension with no coordinates."""
+    with pm.Model("study") as model:
+        x = pm.Data("x", X[rows], dims="row")
+        pm.Normal("y", pm.HalfNormal("a", dims="row") + x, observed=Y[rows, 0], dims="row")
+    return model, ["a"]
+
+
 def discrete(rows):
     with people(rows) as model:
         is_odd = pm.Bernoulli("is_odd", pm.Beta("p", 2, 2), dims="person")
@@ -141,7 +149,9 @@ def at(model, point, outputs):
 
 @pytest.mark.filterwarnings("ignore:The `pymc.dims` module is experimental")
 @pytest.mark.parametrize(
-    "build", [responses, long_format, bounded, discrete, imputed, imputed_jointly, named_axes]
+    "build",
+    [responses, long_format, all_local, discrete, imputed]
+    + [pytest.param(x, marks=pytest.mark.slow) for x in (bounded, imputed_jointly, named_axes)],
 )
 def test_the_log_probability_and_its_gradient_are_the_serial_ones(build):
     model, serial = both(build)
@@ -195,6 +205,7 @@ def test_draws_come_back_joined_or_stay(sampler):
         pm.draw(model["ability"])
 
 
+@pytest.mark.slow
 def test_discrete_latents_get_the_serial_steps_and_draws():
     options = {"draws": 3, "tune": 0, "chains": 1, "random_seed": 3, "quiet": True}
     model, serial = both(discrete)
@@ -204,7 +215,11 @@ def test_discrete_latents_get_the_serial_steps_and_draws():
 
 
 @pytest.mark.parametrize(
-    "build", [long_format, imputed, pytest.param(bounded, marks=pytest.mark.slow)]
+    "build",
+    [
+        long_format,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (all_local, imputed, bounded)),
+    ],
 )
 def test_the_mode_is_the_serial_one(build):
     model, serial = both(build)
@@ -214,6 +229,26 @@ def test_the_mode_is_the_serial_one(build):
         xr.testing.assert_allclose(found[group].dataset, wanted[group].dataset, atol=1e-5)
 
 
+def test_a_mode_in_a_dict_is_joined_or_stays():
+    model, serial = both(all_local)
+    options = {"return_inferencedata": False, "jitter": False, **QUIET}
+    own, wanted = ppm.find_MAP(model, gather=False, **options), pm.find_MAP(model=serial, **options)
+    whole = ppm.gather(own, model)
+    for name, value in wanted.items():
+        assert_same(own[name], value[OWN], 1e-5)
+        assert_same(whole[name], value, 1e-5)
+
+
+@pytest.mark.parametrize("sampler", ["pymc", pytest.param("nutpie", marks=pytest.mark.slow)])
+def test_draws_keep_within_the_bounds_of_their_own_rows(sampler):
+    with people(OWN) as own:
+        low = 10.0 * np.arange(PEOPLE)[OWN]
+        pm.Normal("y", pm.Uniform("a", low, low + 1, dims="person"), observed=low, dims="person")
+    tree = ppm.sample(ppm.distribute(own, local="a"), chains=2, nuts_sampler=sampler, **SHORT)
+    assert (np.floor(tree["posterior"]["a"]) == 10 * np.arange(PEOPLE)).all()
+
+
+@pytest.mark.world(4)
 def test_advi_is_the_serial_one():
     model, serial = both(responses)
     fitted = pm.fit(10, model=model, random_seed=5, **QUIET)

@@ -115,6 +115,14 @@ def test_a_summed_potential_is_checked_too():
     assert messages(mean, sharded="fit", local="a") == []
 
 
+def test_a_potential_may_have_its_rows_last():
+    def mean():
+        pm.Potential("fit", -pt.sum(states(a() * WIDE[:, 0], WIDE.T)[-1] ** 2))
+        return b()
+
+    assert messages(mean, sharded="fit") == []
+
+
 def centred(x):
     return x - x.mean()
 
