@@ -6,7 +6,9 @@ Each lasts for the life of the process.
 import copy
 import copyreg
 import functools
+import gc
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from pytensor.compile.maker import FunctionMaker
 from pytensor.graph.basic import Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.link import utils as link_utils
 
 #: Earlier releases rewrite a scan's inner graph in place. Later ones keep it frozen.
 _INNER_GRAPHS_CHANGE = hasattr(HasInnerGraph, "fn")
@@ -60,6 +63,19 @@ def checked_arguments(function: Function, args: Sequence[Any], kwargs: dict[str,
     finally:
         for cell in function._clear_input_storage_data:
             cell[0] = None
+
+
+def references_from_generated_code() -> Counter[int]:
+    """How often the globals of PyTensor's generated functions refer to each object, by its id.
+
+    They keep the array that a shared variable had when the function was compiled, and never use it.
+    This looks at every object of the process, which takes about a tenth of a second.
+    """
+    counts: Counter[int] = Counter()
+    for item in gc.get_objects():
+        if type(item) is dict and item.get("__name__") is link_utils.__name__:
+            counts.update(map(id, item.values()))
+    return counts
 
 
 def patch_bad_arguments(notify: Callable[[Function, Exception], None]) -> None:

@@ -155,13 +155,25 @@ def test_a_default_update():
 
 
 def test_a_borrowed_array_is_followed():
-    array = np.ones(2**17)
+    array = np.ones(2**20)
     data = pytensor.shared(array[:], "data", borrow=True)
     total = sharding.function([], data.sum(), ranks=2)
     with pytest.warns(RuntimeWarning, match="data is borrowed"):
-        for value in range(3):
+        for value in range(40):
             array[:] = value
             assert total() == value * array.size
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_array_that_a_serial_function_was_compiled_with_is_not_borrowed():
+    data = pytensor.shared(np.ones(2**20), "data")
+    serial = [pytensor.function([], data.sum(), mode="NUMBA")]
+    total = sharding.function([], data.sum(), ranks=2)
+    assert not data.get_value(borrow=True).flags.owndata
+    data.set_value(np.full(2**20, 2.0))
+    serial.append(pytensor.function([], data.max(), mode="NUMBA"))
+    assert [total() for _ in range(40)] == [2**21] * 40
+    assert not data.get_value(borrow=True).flags.owndata
 
 
 def test_a_deep_graph_copy_and_explain(capsys):

@@ -14,7 +14,7 @@ import pytensor
 from pytensor.compile.mode import Mode
 
 from channel.extend import PeerEnded, WarmSession
-from platoon_ops._compat.functions import checked_arguments
+from platoon_ops._compat.functions import checked_arguments, references_from_generated_code
 from platoon_ops.sharding._function import BaseFunction
 from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._request import Request
@@ -79,6 +79,9 @@ class WarmFunction(BaseFunction):
         self._outputs = [Buffer() for _ in self._serial.outputs]
         for buffer in self._outputs:
             buffer.resize((0,), np.dtype(np.uint8))
+        unused = references_from_generated_code() if self._residents else {}
+        for each, _ in self._residents:
+            each.move_in(unused)
         handles = [each.current(is_updated) for each, is_updated in self._residents]
         #: The handles that the ranks have.
         self._sent: list[Handle | None] = [*handles]

@@ -10,6 +10,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,12 +19,13 @@ import scipy.sparse
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.link.basic import Container
 
+from platoon_ops._compat.functions import references_from_generated_code
 from platoon_ops.sharding._lines import name_of
 from platoon_ops.sharding._warm.memory import Buffer, Place, array_at
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
-#: Copying a borrowed array of this size in this many calls in a row is worth a warning.
-_LARGE_BYTES, _PATIENCE = 2**20, 3
+#: Having copied so much of one borrowed array is worth a second look at it, and then a warning.
+_PATIENCE_BYTES = 2**28
 
 #: Held by whoever uses the caller's shared memory.
 LOCK = threading.RLock()
@@ -90,9 +92,13 @@ class Argument:
         return cloudpickle.dumps(value)
 
 
-def _is_borrowed(holder: Any, key: int | str) -> bool:
-    """Whether anything but its holder refers to an array, or to what it is a view of."""
-    if sys.getrefcount(holder[key]) > 2:  # The argument of getrefcount is one of them.
+def _is_borrowed(holder: Any, key: int | str, unused: Mapping[int, int]) -> bool:
+    """Whether anything but its holder refers to an array, or to what it is a view of.
+
+    ``unused`` has the number of references that do not count, by the array's id.
+    """
+    harmless = 2 + unused.get(id(holder[key]), 0)  # The argument of getrefcount is one.
+    if sys.getrefcount(holder[key]) > harmless:
         return True
     array = holder[key]
     while isinstance(array.base, np.ndarray):
@@ -115,7 +121,7 @@ class Resident(Argument):
         self._name = name_of(variable)
         self._is_updated = False
         self._borrowed: weakref.ref[np.ndarray] | None = None
-        self._times_copied = 0
+        self._bytes_copied = 0  #: Of that array.
 
     def current(self, is_updated: bool) -> Handle:
         if self.cell[0] is self._buffers[0].array:
@@ -123,30 +129,42 @@ class Resident(Argument):
         self._is_updated = is_updated
         return self.handle(self.cell, 0)
 
+    def move_in(self, unused: Mapping[int, int]) -> None:
+        """Move a dense array that only seems borrowed. ``unused`` is as for `_is_borrowed`."""
+        buffer = self._buffers[0]
+        is_outside = is_array(self.cell[0]) and self.cell[0] is not buffer.array
+        if is_outside and not _is_borrowed(self.cell, 0, unused):
+            buffer.fill(self.cell[0])
+            self.cell[0] = buffer.array
+
     def _place(self, buffer: Buffer, holder: Any, key: int | str) -> Place:
         if holder[key] is buffer.array:
             return buffer.place
         # An update replaces the array anyway, and a read-only one is not there to be changed.
         may_move = self._is_updated or not holder[key].flags.writeable
-        may_move = may_move or not _is_borrowed(holder, key)
-        place = buffer.fill(holder[key])
+        may_move = may_move or not _is_borrowed(holder, key, {})
+        buffer.fill(holder[key])
         if may_move:
             holder[key] = buffer.array
-        elif holder[key].nbytes >= _LARGE_BYTES and key in (0, "data"):
-            self._note_copy(holder[key])
-        return place
+        elif key in (0, "data") and self._is_too_often(holder[key]):
+            self.move_in(references_from_generated_code())
+            if holder[key] is not buffer.array:
+                warnings.warn(
+                    f"The array of {self._name} is borrowed, so it is copied to the ranks in every "
+                    "call. Give it to the variable without borrow=True, or drop your reference.",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
+        return buffer.place
 
-    def _note_copy(self, array: np.ndarray) -> None:
+    def _is_too_often(self, array: np.ndarray) -> bool:
+        """Count a copy. It is true once for an array, and never at its first copy."""
         if self._borrowed is None or self._borrowed() is not array:
-            self._borrowed, self._times_copied = weakref.ref(array), 0
-        self._times_copied += 1
-        if self._times_copied == _PATIENCE:
-            warnings.warn(
-                f"The array of {self._name} is borrowed, so it is copied to the ranks in every "
-                "call. Give it to the shared variable without borrow=True, or drop your reference.",
-                RuntimeWarning,
-                stacklevel=6,
-            )
+            self._borrowed, self._bytes_copied = weakref.ref(array), 0
+            return False
+        before = self._bytes_copied
+        self._bytes_copied += array.nbytes
+        return before < _PATIENCE_BYTES <= self._bytes_copied
 
     def move_out(self) -> None:
         """Give the variable private memory again."""
