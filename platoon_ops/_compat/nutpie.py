@@ -22,10 +22,30 @@ import xarray as xr
 from nutpie.compile_pymc import CompiledPyMCModel, address_as_void_pointer
 from nutpie.sample import sample as start_sampler
 from pymc.backends.arviz import patch_nutpie_idata
+from pytensor.link.numba.cache import compile_numba_function_src
 
 from platoon_ops._compat.supervisor import POLL_SECONDS, ChainProgress, Supervisor
 
 _PROGRESS_MILLISECONDS = 200
+
+
+def bind_data(
+    inner: Any, arrays: dict[str, np.ndarray], keys: list[str], record_dtype: np.dtype
+) -> Any:
+    """Take the place of ``make_extraction_fn``: return ``inner`` with the shared arrays passed.
+
+    nutpie looks them up in each call, so that they can be exchanged later, and that code takes
+    about as long to compile for three arrays as all the rest. Here they never are, so their
+    addresses go into the code. The compiled model keeps the arrays alive.
+    """
+    scope = {"inner": inner, "carray": numba.carray, "pointer": address_as_void_pointer}
+    arguments = ["point"]
+    for index, key in enumerate(keys):
+        array = arrays[key]
+        scope[f"dtype{index}"] = array.dtype
+        arguments.append(f"carray(pointer({array.ctypes.data}), {array.shape}, dtype{index})")
+    source = f"def with_data(point, unused):\n    return inner({', '.join(arguments)})"
+    return numba.njit(inline="always")(compile_numba_function_src(source, "with_data", scope))
 
 
 class _Gate:

@@ -93,9 +93,10 @@ def sample_chains(
         replace("pymc.sampling.mcmc._sample", _run_pymc_chain, supervisor)
         replace("pymc.sampling.mcmc._sample_return", _pack_each_chain, mcmc._sample_return)
         if options.get("nuts_sampler") != "pymc" and find_spec("nutpie"):
-            from platoon_ops._compat.nutpie import run_chains
+            from platoon_ops._compat.nutpie import bind_data, run_chains
 
             replace("nutpie.sample", run_chains, model, supervisor)
+            replace("nutpie.compile_pymc.make_extraction_fn", bind_data)
             stack.enter_context(patch.object(mcmc, "patch_nutpie_idata"))  # run_chains does that.
         mcmc._log.addFilter(_is_true_of_the_job)
         stack.callback(mcmc._log.removeFilter, _is_true_of_the_job)

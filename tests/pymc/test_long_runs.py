@@ -50,7 +50,8 @@ def build(rows=slice(None)):
     with pm.Model(coords={"obs": np.arange(8)[rows], "k": ["a", "b"]}) as model:
         mu = pm.Normal("mu", dims="k")
         pm.Deterministic("residual", Y[rows] - mu[0], dims="obs")
-        pm.Normal("y", mu[0], observed=Y[rows], dims="obs")
+        design = pm.Data("design", np.tile([1, 0], (8, 1))[rows], dims=("obs", "k"))
+        pm.Normal("y", (design * mu).sum(1), pm.Data("noise", 1.0), observed=Y[rows], dims="obs")
     return model
 
 
@@ -152,6 +153,10 @@ def test_a_running_store_has_true_draws_only(path, options):
     with warns_on_rank_zero("SIGINT ended sampling"):
         tree = ppm.sample(build(), ENDLESS, shard_dim="obs", trace=path, **OPTIONS | options)
     WORKER.assert_replicated(tree["posterior"]["mu"].values)
+    mu = tree["posterior"]["mu"].values
+    squares = (mu**2).sum(-1) + ((Y - mu[..., :1]) ** 2).sum(-1)
+    logp = tree["sample_stats"]["lp" if options["nuts_sampler"] == "pymc" else "logp"]
+    assert_same(logp, -squares / 2 - 5 * np.log(2 * np.pi), 1e-9)
     assert len(seen) == (2 if R == LAST else 0)
     for early in seen:
         assert early["posterior"].sizes["chain"] == N // options.get("shards", 1)
