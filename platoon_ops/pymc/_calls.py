@@ -49,7 +49,7 @@ def run_job(
     job: Job,
     model: Any,
     ranks: int | None,
-    shard_dim: str | None,
+    shard_dim: str | Sequence[str] | None,
     shards: int | None,
     hosts: Sequence[str],
 ) -> Any:

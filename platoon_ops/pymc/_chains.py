@@ -202,7 +202,8 @@ def _own_chains(model: Any, request: Request, run: _Run) -> dict[int, xr.DataTre
     seed = child_seed(common_generator(request.random_seed), rank // model.group.size)
     if not run.numbers:
         return {}
-    options = dict(request.options, draws=request.draws, chains=len(run.numbers), random_seed=seed)
+    options: dict[str, Any] = dict(request.options)
+    options.update(draws=request.draws, chains=len(run.numbers), random_seed=seed)
     options["quiet"] = options.get("quiet", False) or rank > 0
     if isinstance(options.get("initvals"), list | tuple):
         options["initvals"] = [options["initvals"][number] for number in run.numbers]
