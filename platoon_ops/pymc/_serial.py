@@ -10,7 +10,7 @@ from platoon_ops.pymc._summed import SummedModel
 
 
 class SerialModel(SummedModel):
-    """Its log-probability is the very graph that PyMC builds for the ordinary model."""
+    """Its log-probability is the one that PyMC builds for the ordinary model, with no plan."""
 
     _made_by = "sample"
 

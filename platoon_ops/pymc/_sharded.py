@@ -1,5 +1,6 @@
 """A finished model of all the data, whose log-probability the ranks divide among them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -41,6 +42,11 @@ class ShardedModel(SummedModel):
     def spread_alike(self, copy: pm.Model) -> "ShardedModel":
         return spread_over(copy, self.group, self.shard_dims)
 
+    @functools.cached_property
+    def _splits(self) -> dict[tuple[frozenset[Variable], bool], Split]:
+        """The plan for each set of terms, with or without the Jacobians."""
+        return {}
+
     def _needs_exchange(self, terms: Sequence[Variable]) -> bool:
         return bool(terms)
 
@@ -54,7 +60,7 @@ class ShardedModel(SummedModel):
             split = Split(frozen, self.group.size, lengths_of(self, self.shard_dims))
             return split.totals(sets, self.group)
         # A sampler asks several times, and without a source the data cannot change.
-        splits = vars(self).setdefault("_splits", {})
+        splits = self._splits
         key = frozenset(terms), jacobian
         if key not in splits:
             splits[key] = Split(freeze(self, terms, jacobian), self.group.size, self.wanted)

@@ -81,7 +81,7 @@ def _summand(logp: Variable) -> _Summand:
         # A transform adds its Jacobian, and a potential may be summed already.
         if _is_elemwise(x, ps.Add) or isinstance(op, Sum):
             inputs = list(map(unchecked, x.owner.inputs))
-            return x if inputs == x.owner.inputs else op(*inputs)
+            return x if inputs == x.owner.inputs else x.owner.op(*inputs)
         return x
 
     return _Summand(unchecked(logp).sum(), checks)

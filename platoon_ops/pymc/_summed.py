@@ -124,9 +124,12 @@ class SummedModel(pm.Model):
         )
         # Leave out the guard, which PyMC passes along with the other potentials.
         terms = [t for t in terms if t not in self.potentials or t in self.own_potentials]
-        if not sum or not self._needs_exchange(terms):
+        if not (sum and terms):
             return super().logp(terms, jacobian, sum) if terms else pt.zeros(())
-        (total,) = self._total_logps([terms], jacobian)
+        if self._needs_exchange(terms):
+            (total,) = self._total_logps([terms], jacobian)
+        else:
+            total = super().logp(terms, jacobian)
         total = WithVectorMath()(total)
         total.name = "__logp"
         return total

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytensor.scalar as ps
@@ -62,7 +62,7 @@ def _sigmoid(x: Variable) -> Variable:
     return pt.switch(x >= 0, 1, small) / (1 + small)
 
 
-_FORMS = {
+_FORMS: dict[type, Callable[[Variable], Variable]] = {
     ps.Exp: _exp,
     ps.Log: _log,
     ps.Log1p: _log1p,

@@ -70,7 +70,7 @@ def _log_of_sum(x: float, relative: float) -> float:
     odd = c[1] + w * (c[3] + w * (c[5] + w * (c[7] + w * c[9])))
     # 2 s equals f - s f, whose large term has no rounding error.
     small = s * (z * (even + z * odd) - f) + (k * _LOG_2_LOW + relative)
-    result = k * _LOG_2_HIGH + (f + small)
+    result: float = k * _LOG_2_HIGH + (f + small)
     result = result if x < np.inf else x
     result = -np.inf if x == 0.0 else result
     return np.nan if x < 0.0 else result
