@@ -12,9 +12,11 @@ from pytensor.tensor.basic import Join
 
 import platoon_ops.pymc as ppm
 import survey
+from channel import Group
 from oracle import WORKER, N, R, assert_same
 from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.pymc._launching import on_shards
+from platoon_ops.pymc._sharded import likelihood_only, planned
 
 pytestmark = [pytest.mark.extended, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -42,20 +44,28 @@ def evaluate(model, like, mode=None):
     return np.append(*function(flat)), sum(entries)
 
 
-def for_sampling(model, shards=None):
-    return on_shards(lambda own: own, model, None, None, shards, ())
+def for_sampling(model):
+    return on_shards(lambda own: own, model, None, None, None, ())
+
+
+def entries_on_one_rank(model):
+    """Not those of the plain model, or the work on the data alone would count as a gain."""
+    alone = likelihood_only(model, planned(model, None, 1).frozen, None)
+    alone.group = Group((R,))
+    return evaluate(alone, model)[1]
 
 
 def check(serial, spread, mode=None):
     """Compare with the serial model. Return this rank's count of entries, and the warnings."""
-    wanted, _ = evaluate(serial, serial)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = spread(serial)
     found, entries = evaluate(model, serial, mode)
-    assert np.isfinite(wanted).all()
-    assert_same(found, wanted, 1e-9)
     assert (WORKER.all_gather(found) == found).all()
+    if R == 0:
+        wanted, _ = evaluate(serial, serial)
+        assert np.isfinite(wanted).all()
+        assert_same(found, wanted, 1e-9)
     return entries, [str(each.message) for each in caught if "repeats" in str(each.message)]
 
 
@@ -85,11 +95,10 @@ def test_nine_tenths_of_the_work_are_split(name):
     serial = MODELS[name](ROWS)
     entries, warned = check(serial, for_sampling)
     assert not warned
+    whole = entries_on_one_rank(serial) if R == 1 else 0
+    most, whole = WORKER.all_reduce(np.array([entries, whole]), op="max")
     if N > 1:
-        # Not against the plain model, or the work on the data alone would count as a gain.
-        _, whole = evaluate(for_sampling(serial, shards=1), serial)
-        saved = 1 - WORKER.all_reduce(entries, op="max") / whole
-        assert saved >= 0.9 * (1 - 1 / N)
+        assert 1 - most / whole >= 0.9 * (1 - 1 / N)
 
 
 @pytest.mark.parametrize("name", worlds(survey.MIXING, IN_CI))
