@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import pymc as pm
@@ -24,7 +24,7 @@ from platoon_ops.pymc._same_data import require_same_model
 
 Result = TypeVar("Result")
 #: What PyMC takes as draws: a result, its posterior, or a list of points.
-Trace = xr.DataTree | xr.Dataset | list[dict[str, np.ndarray]]
+Trace: TypeAlias = xr.DataTree | xr.Dataset | list[dict[str, np.ndarray]]
 
 
 class Draws:
@@ -34,15 +34,15 @@ class Draws:
     ----------
     coords : dict
         The labels of each sample dimension. A list of points has none.
-    axis, length : int
-        The position of the divided dimension in PyMC's results, and its length.
+    dim, axis, length
+        The divided dimension's name, its position in PyMC's results, and its length.
     """
 
     def __init__(self, trace: Trace, sample_dims: Sequence[str] | None) -> None:
         self.trace = trace
         self.coords: dict[str, xr.DataArray] = {}
-        if isinstance(trace, list):
-            self.axis, self.length = 1, len(trace)  # PyMC takes the points as one chain.
+        if isinstance(trace, list):  # PyMC takes the points as one chain.
+            self.dim, self.axis, self.length = "draw", 1, len(trace)
         else:
             posterior = self._posterior()
             dims = list(sample_dims or ("chain", "draw"))

@@ -72,6 +72,11 @@ def _infer_in_step(function: Function, call: BoundArguments) -> Any:
     model = arguments.get("model") or pm.Model.get_context(error_if_none=False)
     if not isinstance(model, SummedModel) or model.group.size == 1:
         return function(*call.args, **call.kwargs)
+    if arguments.get("nuts_sampler") in ("numpyro", "blackjax"):
+        raise PlatoonError(
+            f"{arguments['nuts_sampler']} differentiates in JAX, where the ranks' exchanges have "
+            "no gradient. Pass nuts_sampler='nutpie' or 'pymc'."
+        )
     if "parallel" in parameters:
         arguments["parallel"] = False  # Pathfinder's result does not depend on it.
     elif "cores" in parameters:
