@@ -33,6 +33,7 @@ _READ_AT_START = re.compile(
     r"PLATOON_|PYTENSOR|PYTHON|NUMBA_|JAX_|XLA_|NCCL_|CUDA_|OMP_|OMPI_|MPI|UCX_|LD_|.*_THREADS$"
 )
 _MPIEXEC_OUTPUT_SECONDS = 2.0
+_INTERRUPT_AGAIN_SECONDS = 2.0
 _NOTHING = Parcel.of(None)
 
 
@@ -322,9 +323,13 @@ class Ranks:
             return
         self.has_ended, self._is_in_call = True, False
         try:
-            # After SIGTERM the ranks could take their time.
-            self._launcher.send_signal(signal.SIGINT)
-            self._launcher.communicate()
+            # After SIGTERM the ranks could take their time. If this process ignores SIGINT, as a
+            # shell's background job does, so does a launcher that has only just started.
+            while True:
+                self._launcher.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._launcher.communicate(timeout=_INTERRUPT_AGAIN_SECONDS)
+                    break
         finally:
             self.disown()
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -13,6 +13,7 @@ import pytest
 
 import channel
 from channel.extend import must_start_ranks, run_interruptible
+from channel.launcher._ranks import Ranks, Shape
 from jobs import Job
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("warm")]
@@ -120,6 +121,16 @@ def test_a_signal_that_the_function_does_not_handle():
     caller = os.getpid()
     with pytest.raises(KeyboardInterrupt):
         run_interruptible(lambda: (os.kill(caller, signal.SIGINT), time.sleep(600)), 1)
+
+
+def test_ranks_can_be_ended_as_they_start_though_the_caller_ignores_sigint():
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    before = psutil.Process().children()
+    try:
+        Ranks(Shape(1)).kill()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert psutil.Process().children() == before
 
 
 def test_new_ranks_follow_a_failure():
