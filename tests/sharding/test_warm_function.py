@@ -1,5 +1,6 @@
 """``sharding.function(..., ranks=n)`` in plain Python, against the serial function."""
 
+import copy
 import gc
 import os
 import signal
@@ -162,6 +163,41 @@ def test_a_borrowed_array_is_followed():
         for value in range(40):
             array[:] = value
             assert total() == value * array.size
+
+
+def test_borrowed_memory_is_followed_whoever_owns_it(tmp_path):
+    array, raw, path = np.zeros(2), bytearray(16), tmp_path / "mapped"
+    array.tofile(path)
+    variables = [
+        pytensor.shared(np.broadcast_to(array, 2), borrow=True),  # It is read-only.
+        pytensor.shared(np.frombuffer(raw), borrow=True),
+        pytensor.shared(np.memmap(path, float, "r"), borrow=True),
+    ]
+    totals = sharding.function([], [x.sum() for x in variables], ranks=2)
+    assert totals() == [0, 0, 0]
+    array[:], np.frombuffer(raw)[:], np.memmap(path, float, "r+")[:] = 1, 2, 3
+    assert totals() == [2, 4, 6]
+
+
+def test_generators_spawn_the_serial_children():
+    class Spawn(Op):
+        def make_node(self, generator):
+            return Apply(self, [generator], [generator.type(), pt.dscalar()])
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = generator = copy.deepcopy(inputs[0])
+            outputs[1][0] = np.array(generator.spawn(1)[0].random())
+
+    generator = pytensor.shared(np.random.default_rng(5))
+    later, draw = Spawn()(generator)
+    f = sharding.function([], draw, updates={generator: later}, ranks=2)
+    draws = [f(), f(), generator.get_value().spawn(1)[0].random()]
+    assert draws == [child.random() for child in np.random.default_rng(5).spawn(3)]
+
+
+def test_a_scalar_is_returned_as_one():
+    x = pytensor.scalar.float64("x")
+    assert repr(sharding.function([x], 2 * x, ranks=2)(2.0)) == repr(np.float64(4))
 
 
 @pytest.mark.filterwarnings("error")

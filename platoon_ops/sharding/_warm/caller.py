@@ -23,7 +23,15 @@ from platoon_ops.sharding._warm import rank
 from platoon_ops.sharding._warm.interrupts import DeferredInterrupt
 from platoon_ops.sharding._warm.memory import Buffer
 from platoon_ops.sharding._warm.program import Program
-from platoon_ops.sharding._warm.values import LOCK, Argument, Handle, is_array, resident
+from platoon_ops.sharding._warm.values import (
+    LOCK,
+    Argument,
+    GeneratorHandle,
+    Handle,
+    is_array,
+    resident,
+    value_of,
+)
 
 _numbers = itertools.count()
 
@@ -143,10 +151,7 @@ class WarmFunction(BaseFunction):
     def _set_values(self, new_values: dict[int, Any]) -> None:
         for number, new in new_values.items():
             cell = self._residents[number][0].cell
-            if isinstance(cell[0], np.random.Generator):
-                cell[0].bit_generator.state = new
-            else:
-                cell[0] = new
+            cell[0] = value_of(new, cell[0]) if isinstance(new, GeneratorHandle) else new
 
 
 def _result(buffer: Buffer, output: tuple[tuple[int, ...], str] | list[Any]) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.scalar import ScalarType
 
 from channel import Worker
 from channel.extend import CallSite, Exchange, Kind, run_collective
@@ -28,7 +29,7 @@ from platoon_ops.sharding._spec import REPLICATE, Grid
 from platoon_ops.sharding._storage import storage_of
 from platoon_ops.sharding._warm.memory import Place, is_shared, memory_at, shaped
 from platoon_ops.sharding._warm.program import Program
-from platoon_ops.sharding._warm.values import Handle, is_array, value_of
+from platoon_ops.sharding._warm.values import Handle, generator_handle, is_array, value_of
 
 #: One rank writes an array of fewer entries than this.
 _WORTH_DIVIDING = 4096
@@ -41,12 +42,13 @@ class Refusal(NamedTuple):
 
 
 #: For each output its shape and dtype, if it is in its buffer, or else its value. Then the new
-#: values that could not be written in place, by their variables' numbers; a generator's is a state.
+#: values that could not be written in place, by their variables' numbers; generators as handles.
 Results = tuple[list[tuple[tuple[int, ...], str] | list[Any]], dict[int, Any]]
 
 
 def _is_array_type(x: Variable) -> bool:
-    return hasattr(x.type, "shape") and not hasattr(x.type, "format")
+    is_other = hasattr(x.type, "format") or isinstance(x.type, ScalarType)
+    return hasattr(x.type, "shape") and not is_other
 
 
 def _write_share(target: np.ndarray, value: np.ndarray, position: int, count: int) -> None:
@@ -243,7 +245,7 @@ class _Hosted:
         unwritten = {}
         for (number, shared), new in zip(self._updated.items(), new_values, strict=True):
             if isinstance(new, np.random.Generator):
-                unwritten[number] = new.bit_generator.state
+                unwritten[number] = generator_handle(new)
             elif new is not None and not shared.write(new):
                 unwritten[number] = new
             shared.bind()

@@ -4,6 +4,7 @@ The caller turns each value into a *handle*, and a rank turns that into a value 
 handle stays the same object, the rank's value is still good, and the handle is not sent again.
 """
 
+import mmap
 import os
 import pickle
 import sys
@@ -43,14 +44,25 @@ class GeneratorHandle(NamedTuple):
 
     kind: type[np.random.BitGenerator]
     state: Any
+    seeds: bytes  #: The state of its SeedSequence, from which ``spawn`` makes new generators.
 
 
 #: Bytes are the pickle of a value of any other kind.
 Handle = Place | SparseHandle | GeneratorHandle | bytes
 
 
+def _seeds(generator: np.random.Generator) -> bytes:
+    sequence = generator.bit_generator.seed_seq
+    return pickle.dumps(sequence.state if isinstance(sequence, np.random.SeedSequence) else {})
+
+
+def generator_handle(generator: np.random.Generator) -> GeneratorHandle:
+    bits = generator.bit_generator
+    return GeneratorHandle(type(bits), bits.state, _seeds(generator))
+
+
 def value_of(handle: Handle, previous: Any = None) -> Any:
-    """On a rank. ``previous`` is the value that the last handle gave, which may be used again."""
+    """``previous`` is the value that the last handle gave, which may be used again."""
     if isinstance(handle, Place):
         return array_at(handle)
     if isinstance(handle, SparseHandle):
@@ -58,8 +70,10 @@ def value_of(handle: Handle, previous: Any = None) -> Any:
         parts = tuple(map(array_at, handle.parts))
         return handle.kind(parts, shape=handle.shape, copy=not handle.is_canonical)
     if isinstance(handle, GeneratorHandle):
-        if type(getattr(previous, "bit_generator", None)) is not handle.kind:
-            previous = np.random.Generator(handle.kind(0))
+        is_of_kind = type(getattr(previous, "bit_generator", None)) is handle.kind
+        if not (is_of_kind and _seeds(previous) == handle.seeds):
+            sequence = np.random.SeedSequence(**pickle.loads(handle.seeds))
+            previous = np.random.Generator(handle.kind(sequence))
         previous.bit_generator.state = handle.state
         return previous
     return pickle.loads(handle)
@@ -88,7 +102,7 @@ class Argument:
             parts = [self._place(buffer, vars(value), name) for buffer, name in pairs]
             return SparseHandle(type(value), value.shape, parts, value.has_canonical_format)
         if isinstance(value, np.random.Generator):
-            return GeneratorHandle(type(value.bit_generator), value.bit_generator.state)
+            return generator_handle(value)
         return cloudpickle.dumps(value)
 
 
@@ -100,12 +114,20 @@ def _is_borrowed(holder: Any, key: int | str, unused: Mapping[int, int]) -> bool
     harmless = 2 + unused.get(id(holder[key]), 0)  # The argument of getrefcount is one.
     if sys.getrefcount(holder[key]) > harmless:
         return True
-    array = holder[key]
-    while isinstance(array.base, np.ndarray):
-        if sys.getrefcount(array.base) > 2:
+    owner = _lender(holder[key])
+    while owner is not None:
+        # Its borrower, our name for it, and the argument. Any process may write to a mapped file.
+        if sys.getrefcount(owner) > 3 or isinstance(owner, mmap.mmap):
             return True
-        array = array.base
+        owner = _lender(owner)
     return False
+
+
+def _lender(view: object) -> object:
+    """The object whose memory this one uses, or None."""
+    if isinstance(view, memoryview):
+        return view.obj
+    return view.base if isinstance(view, np.ndarray) else None
 
 
 class Resident(Argument):
@@ -140,9 +162,8 @@ class Resident(Argument):
     def _place(self, buffer: Buffer, holder: Any, key: int | str) -> Place:
         if holder[key] is buffer.array:
             return buffer.place
-        # An update replaces the array anyway, and a read-only one is not there to be changed.
-        may_move = self._is_updated or not holder[key].flags.writeable
-        may_move = may_move or not _is_borrowed(holder, key, {})
+        # An update replaces the array anyway.
+        may_move = self._is_updated or not _is_borrowed(holder, key, {})
         buffer.fill(holder[key])
         if may_move:
             holder[key] = buffer.array
