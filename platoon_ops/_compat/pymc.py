@@ -12,7 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.backends import arviz
-from pymc.distributions import distribution
+from pymc.distributions import distribution, shape_utils, transforms, truncated
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob import abstract
 from pymc.logprob.utils import CheckParameterValue
@@ -25,6 +25,20 @@ from pytensor.graph.basic import Variable
 #: PyMC divides a variable with missing values into two, and adds these to their names.
 OBSERVED_SUFFIX = "_observed"
 UNOBSERVED_SUFFIX = "_unobserved"
+
+#: The functions that PyMC asks about a distribution, by the class of its Op.
+DISPATCHERS = (
+    abstract._logprob,
+    abstract._logcdf,
+    abstract._logccdf,
+    abstract._icdf,
+    distribution._support_point,
+    shape_utils._change_dist_size,
+    transforms._default_transform,
+    truncated._truncated,
+)
+#: Modules that teach PyMC the Ops of other packages, so that no unpickled model imports them.
+REGISTERING_MODULES = ("pymc.dims",)
 
 #: A decorator that gives the variables of an Op class their default initial value.
 register_support_point = distribution._support_point.register

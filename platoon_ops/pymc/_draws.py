@@ -18,9 +18,9 @@ import xarray as xr
 
 import channel
 from channel.extend import even_slice, rank_and_size
-from platoon_ops._compat.pytensor import with_present_flags
 from platoon_ops.pymc._groups import all_gather_objects
 from platoon_ops.pymc._same_data import require_same_model
+from platoon_ops.pymc._travel import as_if_here
 
 Result = TypeVar("Result")
 #: What PyMC takes as draws: a result, its posterior, or a list of points.
@@ -156,7 +156,7 @@ def on_shares(
         _require_same_draws(draws)
         outcomes = all_gather_objects(_do_share(work, draws), "the results for the draws")
     else:
-        run, count = with_present_flags(_do_share), int(ranks or len(hosts))
+        run, count = as_if_here(_do_share, work), int(ranks or len(hosts))
         outcomes = channel.run(run, count, (work, draws), hosts=hosts, warm=True)
     for text, category in dict.fromkeys(each for outcome in outcomes for each in outcome.warned):
         warnings.warn(text, category, stacklevel=4)

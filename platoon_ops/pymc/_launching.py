@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from channel.extend import rank_and_size, run_interruptible
-from platoon_ops._compat.pytensor import with_present_flags
 from platoon_ops.pymc._groups import count_shards, own_group
 from platoon_ops.pymc._interrupts import note_signal
 from platoon_ops.pymc._report import Report
@@ -19,6 +18,7 @@ from platoon_ops.pymc._sharded import (
     planned,
 )
 from platoon_ops.pymc._summed import SummedModel
+from platoon_ops.pymc._travel import as_if_here
 
 #: What each rank runs on a model that is spread over its group, such as a sampler.
 Job = Callable[[Any], Any]
@@ -65,7 +65,7 @@ def on_shards(
     if starts_ranks:
         # In one pickle, so that variables in the job's options stay the model's.
         args = (job, lean, count)
-        run = with_present_flags(_run_shard)
+        run = as_if_here(_run_shard, args)
         return run_interruptible(run, asked, args, hosts=hosts, on_signal=note_signal)[0]
     lean.group = own_group(count)
     return job(lean)

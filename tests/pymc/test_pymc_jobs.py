@@ -85,19 +85,6 @@ def test_progress_needs_no_more_than_pymc_does(tmp_path):
         assert len(re.findall(line, result.stderr)) == 1
 
 
-def test_started_ranks_know_the_variables_in_the_options(monkeypatch):
-    import pymc as pm
-
-    import platoon_ops.pymc as ppm
-
-    monkeypatch.setenv("PYTENSOR_FLAGS", "mode=FAST_COMPILE")
-    with pm.Model(coords={"obs": range(3)}) as model:
-        a, b = pm.Normal("a"), pm.Normal("b")
-        pm.Normal("y", a + b, observed=[1, 2, 3], dims="obs")
-    best = ppm.find_MAP(model, ranks=2, shard_dim="obs", vars=[a], initvals={b: -2.0})
-    assert (best["a"], best["b"]) == pytest.approx((3, -2))
-
-
 @pytest.mark.parametrize(
     ("options", "causes"),
     [

@@ -2,8 +2,7 @@
 
 import io
 import pickle
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -12,18 +11,9 @@ from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
 from platoon_ops._compat.pytensor import changeable_flags
+from platoon_ops.sharding._registrations import register, users_registrations
 from platoon_ops.sharding._request import Request
 from platoon_ops.sharding._serial import Serial
-from platoon_ops.sharding._signature import rule
-
-#: The functions, by module, with which a user teaches a back end an Op.
-_BACK_ENDS = {
-    "pytensor.link.numba.dispatch.basic": ("numba_funcify", "numba_funcify_and_cache_key"),
-    "pytensor.link.jax.dispatch.basic": ("jax_funcify",),
-}
-
-#: A function from ``functools.singledispatch``, a class of Ops, and what is registered for it.
-_Registration = tuple[Any, type[Op], Callable[..., Any]]
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -49,24 +39,6 @@ class _Unpickler(pickle.Unpickler):
         return self._cells.setdefault(key, [None])
 
 
-def _registrations(op_classes: set[type]) -> list[_Registration]:
-    """What the user has registered for these classes, and importing them would not register."""
-    found: list[_Registration] = [
-        (rule, kind, function)
-        for kind, function in rule.registry.items()
-        if kind in op_classes and function.__qualname__.startswith("register_rule.")
-    ]
-    for module, names in _BACK_ENDS.items():
-        for name in names if module in sys.modules else ():
-            dispatcher = getattr(sys.modules[module], name)
-            found += [
-                (dispatcher, kind, function)
-                for kind, function in dispatcher.registry.items()
-                if kind in op_classes and "__main__" in (kind.__module__, function.__module__)
-            ]
-    return found
-
-
 class Program(NamedTuple):
     """It is packed once, so that ranks that are started later get the same program."""
 
@@ -88,13 +60,12 @@ class Program(NamedTuple):
         # Inputs before their readers, or pickle would recurse as deep as the graph is.
         nodes = list(toposort([*serial.results, *serial.givens.values(), *serial.reached]))
         pickler.dump((nodes, serial, request, options, shared))
-        pickler.dump(_registrations(pickler.op_classes))
+        pickler.dump(users_registrations(pickler.op_classes))
         return cls(file.getvalue(), buffers, changeable_flags())
 
     def unpack(self) -> tuple[Serial, Request, dict[str, Any], list[SharedVariable]]:
         """On a rank. The shared variables come without values."""
         unpickler = _Unpickler(io.BytesIO(self.pickled), buffers=self.buffers)
         _, serial, request, options, shared = unpickler.load()
-        for dispatcher, kind, function in unpickler.load():
-            dispatcher.register(kind, function)
+        register(unpickler.load())
         return serial, request, options, shared
