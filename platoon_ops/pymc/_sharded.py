@@ -81,12 +81,12 @@ def lengths_of(model: pm.Model, dims: Iterable[str]) -> frozenset[int]:
     return frozenset(int(length.eval(mode="FAST_COMPILE")) for length in lengths)
 
 
-def planned(model: pm.Model, shard_dim: ShardDim, count: int) -> Split:
-    """Plan all terms of an ordinary model for ``count`` ranks."""
+def planned(model: pm.Model, shard_dim: ShardDim, count: int, live: bool = False) -> Split:
+    """Plan all terms of an ordinary model for ``count`` ranks. ``live`` data may still be set."""
     if not model.free_RVs:
         raise ValueError("The model has no free variable.")
     wanted = lengths_of(model, named_dims(model, shard_dim))
-    return Split(freeze(model, [*model.basic_RVs, *model.potentials]), count, wanted)
+    return Split(freeze(model, [*model.basic_RVs, *model.potentials], live=live), count, wanted)
 
 
 def likelihood_only(model: pm.Model, frozen: Frozen, shard_dim: ShardDim) -> ShardedModel:
@@ -155,7 +155,7 @@ def sharded(model: Any = None, shard_dim: ShardDim = None) -> Any:
         raise ValueError("The model is distributed already.")
     group = own_group(None)
     require_same_model(source)
-    split = planned(source, shard_dim, group.size)
+    split = planned(source, shard_dim, group.size, live=True)
     adapt_pymc_functions()
     if group.rank == 0:
         Report(source, split).warn()
@@ -192,13 +192,14 @@ def explain(model: Any = None, *, ranks: int | None = None, shard_dim: ShardDim 
       the sampler's own arithmetic, on 1 parameter(s)
     """
     source = inner_model(model)
-    if isinstance(source, ShardedModel):
+    live = isinstance(source, ShardedModel)
+    if live:
         source, shard_dim = source.source, shard_dim or source.shard_dims
     elif isinstance(source, SummedModel):
         raise ValueError("A distributed model is split already: each rank computes its own rows.")
     rank, size = rank_and_size()
     count = max(size, 2) if ranks is None else count_ranks(ranks)
-    report = Report(source, planned(source, shard_dim, count))
+    report = Report(source, planned(source, shard_dim, count, live))
     if rank == 0:
         print(report)
 

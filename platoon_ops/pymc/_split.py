@@ -155,11 +155,9 @@ class Split:
             return shares
         return summed_over_ranks(shares, list(self.frozen.parameters), group, blocks, before)
 
-    def _own_parts(self, group: Group, blocks: dict[Variable, Block]) -> list[Variable]:
-        """This rank's share of each sum and of each condition. It fills in ``blocks``."""
-        plan = self.plan
-        plan.grid = Grid(plan.grid.names, plan.grid.shape, group.ranks)
-        emitter = Emitter(plan, differentiable=True, summed=True)
+    def emitted(self, blocks: dict[Variable, Block]) -> Emitter:
+        """Cut the split axes and build this rank's nodes. It fills in ``blocks``."""
+        emitter = Emitter(self.plan, differentiable=True, summed=True)
         for value, x in self.frozen.parameters.items():
             if x in self._in_blocks:
                 spread = emitter.usual(x, self._in_blocks[x])
@@ -167,7 +165,14 @@ class Split:
                 rows = pt.tensor(dtype=x.dtype, shape=spread.block_shape(x.type.shape))
                 emitter.give(x, rows, spread)
                 blocks[value] = Block(rows, axis, tuple(np.diff(cut.extents).ravel().tolist()))
-        emitter.emit(plan.graph.nodes)
+        emitter.emit(self.plan.graph.nodes)
+        return emitter
+
+    def _own_parts(self, group: Group, blocks: dict[Variable, Block]) -> list[Variable]:
+        """This rank's share of each sum and of each condition. It fills in ``blocks``."""
+        plan = self.plan
+        plan.grid = Grid(plan.grid.names, plan.grid.shape, group.ranks)
+        emitter = self.emitted(blocks)
         totals = {each.total for each in self._summands.values()}
         parts = []
         for serial, x in zip(self._serial, self._outputs, strict=True):

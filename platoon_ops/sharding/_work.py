@@ -7,8 +7,13 @@ and to tell the user where the work lies.
 import math
 from collections.abc import Collection, Iterable, Iterator
 
+import numpy as np
 import pytensor.scalar as ps
+from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg import SolveTriangular
@@ -17,6 +22,8 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from platoon_ops.sharding._analysis import Analysis
+from platoon_ops.sharding._emitter import Emitter
+from platoon_ops.sharding._lengths import Length
 from platoon_ops.sharding._plan import ON_TERMS, Plan
 from platoon_ops.sharding._prepare import Constrain, constant_data
 from platoon_ops.sharding._signature import Label
@@ -28,8 +35,24 @@ _ARITHMETIC = (
 )
 _FUNCTION = 10.0  #: An exponential, a logarithm or the like.
 _MULTIPLY_ADD = 0.5  #: Within a matrix product or a factorisation.
+_OPAQUE_CALL, _OPAQUE_ENTRY = 20_000.0, 100.0  #: A guess for code that cannot be looked into.
 _EXCHANGE = 3000.0  #: Starting an exchange, and waiting for the slowest rank.
 _TRAVEL = 2.0  #: Each entry that is exchanged.
+
+
+#: The modules whose ops do about what their sizes suggest, and the exceptions among them.
+_TRANSPARENT = ("pytensor.", "pymc.", "platoon_ops.")
+_SOLVERS = ("pytensor.tensor.optimize", "pytensor.link.jax", "pymc.ode")
+
+
+def is_opaque(op: Op) -> bool:
+    """Whether an op may take any time, as a solver or the user's own Python code does."""
+    core = op.core_op if isinstance(op, Blockwise) else op
+    module = type(core).perform.__module__
+    if not module.startswith(_TRANSPARENT) or type(core).__module__.startswith(_SOLVERS):
+        return True
+    inner = toposort(getattr(core, "inner_outputs", []))
+    return isinstance(core, FromFunctionOp | Scan) or any(is_opaque(node.op) for node in inner)
 
 
 def work_by_node(graph: Analysis) -> dict[Apply, float]:
@@ -55,6 +78,9 @@ def _work(graph: Analysis, node: Apply) -> float:
         return 0
     core = op.core_op if isinstance(op, Blockwise) else op
     written = max(map(graph.size, node.outputs))
+    if is_opaque(op):
+        batch = graph.shape(node.outputs[0])[: op.batch_ndim(node)] if op is not core else ()
+        return _OPAQUE_CALL * graph.equalities.estimate(batch) + _OPAQUE_ENTRY * written
     for matrix in node.inputs:
         if hasattr(matrix.type, "format"):  # In a product, each entry meets one row of the other.
             others = graph.equalities.estimate(graph.label_lengths[node].values())
@@ -86,7 +112,7 @@ def split_label(plan: Plan, node: Apply) -> Label | None:
     return None if choice == ON_TERMS else choice
 
 
-def split_length(plan: Plan, node: Apply) -> float | None:
+def split_length(plan: Plan, node: Apply) -> Length | None:
     """The length of the axis on which a node is split, if it is."""
     graph, label = plan.graph, split_label(plan, node)
     if label is None:
@@ -94,18 +120,32 @@ def split_length(plan: Plan, node: Apply) -> float | None:
     signature = graph.signatures[node]
     sides = zip((*node.outputs, *node.inputs), (*signature.outputs, *signature.inputs), strict=True)
     x, labels = next((x, labels) for x, labels in sides if labels and label in labels)
-    return graph.equalities.estimate([graph.shape(x)[labels.index(label)]])
+    return graph.equalities.key(graph.shape(x)[labels.index(label)])
 
 
 def largest_share(plan: Plan, node: Apply) -> float:
     """The part of a node's work that the rank with the longest block does."""
-    length = split_length(plan, node)
+    axis = split_length(plan, node)
+    length = 0 if axis is None else plan.graph.equalities.estimate([axis])
     if not length:
         return 1
     signature, label = plan.graph.signatures[node], split_label(plan, node)
     if isinstance(node.op, AdvancedSubtensor) and signature.is_reduced(label):
         return 1  # With the table split, each rank still goes through all indices.
     return math.ceil(length / plan.grid.shape[0]) / length
+
+
+def shares_by_rank(emitter: Emitter, node: Apply) -> np.ndarray:
+    """Each rank's part of a node's work. A slice or a mask leaves the rows where they were."""
+    (count,) = emitter.grid.shape
+    if split_label(emitter.plan, node) is None:
+        return np.ones(count)
+    spreads = map(emitter.spread, (*node.outputs, *node.inputs))
+    cut = next((cut for spread in spreads for cut in spread.cuts.values()), None)
+    if cut is None or not cut.is_static:
+        return np.full(count, 1 / count)
+    sizes: np.ndarray = np.diff(cut.extents).ravel()
+    return sizes / (sizes.sum() or 1)
 
 
 def time_of_exchanges(plan: Plan, free: Collection[Variable]) -> float:

@@ -55,6 +55,50 @@ def test_explain_says_what_is_repeated_and_why(capsys):
         ppm.explain(model, ranks=0)
 
 
+def test_explain_tells_of_uneven_rows_and_of_a_scan_over_subjects(capsys):
+    with pm.Model() as model:
+        z = pm.Flat("z", shape=8000)
+        pm.Normal("y", pt.tanh(z[:4000]), observed=np.arange(4000.0))
+    text, _ = explained(capsys, model, ranks=4)
+    assert re.search(r"for up to 2\.\d times(?s:.*)spread unevenly: one rank has 4\d\.\d%", text)
+    with pm.Model() as model:
+        z = pm.Normal("z", shape=50)
+        sums = pytensor.scan(lambda x: pt.exp(x * Y).sum(), [z], return_updates=False)
+        pm.Normal("y", sums, observed=np.arange(50.0))
+    assert "in y: a scan takes its 50 rows one at a time" in explained(capsys, model)[0]
+
+
+def black_box():
+    likelihood = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(np.cos)
+    pm.Potential("box", likelihood(pm.Normal("mu")))
+    pm.Normal("y", pm.Normal("nu"), observed=np.arange(100_000.0))
+
+
+def solver():
+    decay = pm.ode.DifferentialEquation(lambda y, t, p: -p[0] * y[0], [1], n_states=1, n_theta=1)
+    pm.Normal("y", decay([1.0], [pm.Normal("rate")])[0, 0], observed=np.arange(10_000.0))
+
+
+def rows_picked_by_data():
+    (picked,) = pm.Data("seen", np.arange(3000) % 3).nonzero()
+    pm.Potential("y", -pt.exp(pm.Normal("mu") * picked))
+
+
+def one_term_a_row():
+    mu = pm.Normal("mu")
+    for index, y in enumerate(Y):
+        pm.Potential(f"y{index}", -pt.log1p(pt.exp(pt.tanh(pt.sin(mu * y)))))
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("build", [black_box, solver, rows_picked_by_data, one_term_a_row])
+def test_repeated_work_that_sizes_do_not_show_is_warned_of(build, recwarn):
+    with pm.Model() as model:
+        build()
+    ppm.sharded(model)
+    assert sum("Every rank repeats" in str(each.message) for each in recwarn) == (R == 0)
+
+
 def test_a_named_dimension_is_split_though_another_is_longer(capsys):
     with pm.Model(coords={"person": range(300), "item": range(8)}) as model:
         mu = pm.Normal("ability", dims="person")[:, None] - pm.Normal("hard", dims="item")
