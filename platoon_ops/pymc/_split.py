@@ -73,6 +73,8 @@ def _summand(logp: Variable) -> _Summand:
 
     def unchecked(x: Variable) -> Variable:
         op = x.owner.op if x.owner else None
+        if 0 in x.type.shape:  # With no entries to make -inf, a check has no effect.
+            return x
         if is_parameter_check(op):
             checks.append((op, [part for each in x.owner.inputs[1:] for part in _conjuncts(each)]))
             return unchecked(x.owner.inputs[0])

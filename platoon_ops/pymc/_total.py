@@ -113,18 +113,17 @@ def summed_over_ranks(
             list(map(as_plain_tensor, shared)), name="the model's parameters", group=group
         )
         replacements = {v: typed_like(v, x) for v, x in zip(shared, marked, strict=True)}
-        empty = []
+        own_rows = []
         for value, block in blocks.items():
             op = _OwnRows(block.axis - value.ndim, block.sizes, group, new_sequence_key())
             rows = op.of(as_plain_tensor(value))
             replacements[block.variable] = typed_like(block.variable, rows)
-            if not all(block.sizes):
-                empty.append(rows)
+            own_rows.append(rows)
         shares = graph_replace(list(shares), replacements, strict=False)
-    # Where a block is empty, rewrites may find no use of it, while the other ranks await its
-    # gradient. Those tie theirs too, since the shares may not use that parameter on any rank.
-    if empty:
-        shares = [tie_both_ways(share, *empty) for share in shares]
+    # Where a block is empty, or meets only zeros in the data, rewrites may find no use of it,
+    # while the other ranks await its gradient.
+    if own_rows:
+        shares = [tie_both_ways(share, *own_rows) for share in shares]
     with copyable_exchanges():
         # The checksum depends on every parameter, so it also makes a rank that has no rows take
         # part in the gradient's all-reduce.

@@ -17,7 +17,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg import SolveTriangular
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
@@ -76,6 +76,8 @@ def _work(graph: Analysis, node: Apply) -> float:
     is_view = getattr(op, "view_map", None) or isinstance(op, Constrain)
     if node in graph.loops or is_view or isinstance(op, Shape | Shape_i | AllocEmpty):
         return 0
+    if graph.is_zero(node.outputs[0]) or (isinstance(op, Sum) and graph.is_zero(node.inputs[0])):
+        return 0  # Rewrites remove it, as they do a flat prior.
     core = op.core_op if isinstance(op, Blockwise) else op
     written = max(map(graph.size, node.outputs))
     if is_opaque(op):

@@ -60,7 +60,8 @@ def test_explain_tells_of_uneven_rows_and_of_a_scan_over_subjects(capsys):
         z = pm.Flat("z", shape=8000)
         pm.Normal("y", pt.tanh(z[:4000]), observed=np.arange(4000.0))
     text, _ = explained(capsys, model, ranks=4)
-    assert re.search(r"for up to 2\.\d times(?s:.*)spread unevenly: one rank has 4\d\.\d%", text)
+    assert "100.0% of the work of a gradient is split, for up to 2.0 times" in text
+    assert "one rank has 50.0% of the work, and another 0.0%" in text
     with pm.Model() as model:
         z = pm.Normal("z", shape=50)
         sums = pytensor.scan(lambda x: pt.exp(x * Y).sum(), [z], return_updates=False)
@@ -124,6 +125,17 @@ def test_a_check_that_fails_on_one_ranks_rows_needs_no_exchange_of_its_own():
     WORKER.counters(reset=True)
     assert logp({"s": -0.2}) == -np.inf
     assert sum(traffic.calls for traffic in WORKER.counters().values()) == 1
+
+
+@pytest.mark.world(2)
+def test_rows_that_one_rank_has_no_use_for_and_a_term_without_rows():
+    with pm.Model(coords={"obs": range(6)}) as model:
+        effect, mu = pm.Flat("effect", dims="obs"), pm.Normal("mu")
+        pm.Normal("y", mu + effect * np.repeat([0.0, 1], 3), observed=Y[:6], dims="obs")
+        pm.Normal("none", 0, mu, observed=Y[:0])
+    split, point = ppm.sharded(model, "obs"), {"effect": Y[6:12], "mu": -0.5}
+    for name in ("compile_logp", "compile_dlogp"):
+        assert_same(getattr(split, name)()(point), getattr(model, name)()(point))
 
 
 @pytest.mark.world(2)
