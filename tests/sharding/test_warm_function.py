@@ -148,6 +148,7 @@ def test_arguments_and_results():
 
 
 @pytest.mark.filterwarnings("error", "ignore:Setting default_update")
+@pytest.mark.core
 def test_a_default_update():
     x, count = pt.dvector("x"), pytensor.shared(0, "count")
     count.default_update = count + 1
@@ -155,6 +156,7 @@ def test_a_default_update():
     assert [f([1, 2]), f([1, 2]), count.get_value()] == [3, 4, 2]
 
 
+@pytest.mark.core
 def test_a_borrowed_array_is_followed():
     array = np.ones(2**20)
     data = pytensor.shared(array[:], "data", borrow=True)
@@ -179,6 +181,7 @@ def test_borrowed_memory_is_followed_whoever_owns_it(tmp_path):
     assert totals() == [2, 4, 6]
 
 
+@pytest.mark.core
 def test_generators_spawn_the_serial_children():
     class Spawn(Op):
         def make_node(self, generator):

@@ -29,6 +29,7 @@ def warm(fn, *args, n=2, **options):
     return channel.run(fn, n, args, warm=True, **options)
 
 
+@pytest.mark.core
 def test_the_same_ranks_follow_the_caller(capsys, monkeypatch, tmp_path):
     pids = warm(os.getpid)
     assert not must_start_ranks(2)
@@ -49,6 +50,7 @@ def test_the_same_ranks_follow_the_caller(capsys, monkeypatch, tmp_path):
     assert must_start_ranks(2)
 
 
+@pytest.mark.core
 def test_large_arrays_are_shared_until_written_and_then_let_go():
     def work(rows):
         process, rank = psutil.Process(), channel.Worker().global_rank
@@ -133,6 +135,7 @@ def test_ranks_can_be_ended_as_they_start_though_the_caller_ignores_sigint():
     assert psutil.Process().children() == before
 
 
+@pytest.mark.core
 def test_new_ranks_follow_a_failure():
     def alone():
         if channel.Worker().global_rank == 0:
