@@ -1,5 +1,6 @@
 """Ordering a graph's nodes: exchanges go by their sequence keys, as far as dependencies allow."""
 
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -63,8 +64,13 @@ def merge_copies(outputs: list[Variable]) -> list[Variable]:
         return outputs
     seen: dict[Any, list[Variable]] = {}
 
+    # One object for each, since two signatures of a sparse constant of zeros are never equal.
+    @functools.cache
+    def signature(x: Variable) -> Any:
+        return x.signature() if isinstance(x, Constant) else x
+
     def merge(node: Apply, inputs: list[Variable]) -> list[Variable]:
-        identity = node.op, tuple(x.signature() if isinstance(x, Constant) else x for x in inputs)
+        identity = node.op, tuple(map(signature, inputs))
         if identity not in seen:
             seen[identity] = node.clone_with_new_inputs(inputs, strict=False).outputs
         return seen[identity]

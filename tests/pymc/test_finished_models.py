@@ -7,7 +7,9 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor import sparse
 from pytensor.graph.traversal import graph_inputs
+from scipy.sparse import csr_matrix
 
 import platoon_ops.pymc as ppm
 import survey
@@ -136,6 +138,19 @@ def test_rows_that_one_rank_has_no_use_for_and_a_term_without_rows():
     split, point = ppm.sharded(model, "obs"), {"effect": Y[6:12], "mu": -0.5}
     for name in ("compile_logp", "compile_dlogp"):
         assert_same(getattr(split, name)()(point), getattr(model, name)()(point))
+
+
+@pytest.mark.world(2)
+def test_a_sparse_matrix_that_has_no_entry_for_one_ranks_rows():
+    regions = sparse.as_sparse(csr_matrix(np.eye(2, 6, k=4)))
+    with pm.Model(coords={"obs": range(6)}) as model:
+        totals = sparse.structured_dot(regions, pt.exp(pm.Normal("z", dims="obs"))[:, None])
+        pm.Normal("y", totals[:, 0], observed=Y[:2])
+    found, wanted = (
+        np.append(*each.logp_dlogp_function(ravel_inputs=True)(Y[:6]))
+        for each in (ppm.sharded(model, "obs"), model)
+    )
+    assert_same(found, wanted)
 
 
 @pytest.mark.world(2)
