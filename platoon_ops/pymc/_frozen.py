@@ -15,8 +15,10 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import All
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from platoon_ops._compat.pymc import stabilized_for_gradient
 from platoon_ops.pymc._variables import as_plain_tensor, typed_like
@@ -46,6 +48,20 @@ def _all_of_one_value(fgraph: FunctionGraph, node: Apply) -> list[Variable] | No
     (x,) = node.inputs
     is_filled = x.owner and isinstance(x.owner.op, Alloc) and all(x.type.shape)
     return [x.owner.inputs[0].all()] if is_filled and not node.outputs[0].ndim else None
+
+
+@node_rewriter([Blockwise])
+def _lookup_in_one_table(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Marginalising vectorises ``table[index]``, which could then not be split by its rows."""
+    core, (table, *indices) = node.op.core_op, node.inputs
+    if not isinstance(core, AdvancedSubtensor) or core.idx_list != tuple(range(len(indices))):
+        return None
+    batch = tuple(range(node.op.batch_ndim(node)))
+    is_one_table = all(table.type.broadcastable[axis] for axis in batch)
+    is_mask = any(index.dtype == "bool" for index in indices)
+    if is_mask or not is_one_table or len({index.ndim for index in indices}) != 1:
+        return None
+    return [table.squeeze(batch)[tuple(indices)]]
 
 
 def freeze(
@@ -98,7 +114,7 @@ def freeze(
         graphs,
         include=rewrites,
         exclude=["local_view_op"],
-        custom_rewrite=in2out(_all_of_one_value),
+        custom_rewrite=in2out(_all_of_one_value, _lookup_in_one_table),
     )
     return Frozen(dict(zip(terms, graphs, strict=True)), parameters, data)
 

@@ -8,6 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor import sparse
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 from scipy.sparse import csr_matrix
 
@@ -69,6 +70,18 @@ def test_explain_tells_of_uneven_rows_and_of_a_scan_over_subjects(capsys):
         sums = pytensor.scan(lambda x: pt.exp(x * Y).sum(), [z], return_updates=False)
         pm.Normal("y", sums, observed=np.arange(50.0))
     assert "in y: a scan takes its 50 rows one at a time" in explained(capsys, model)[0]
+
+
+@pytest.mark.world(2)
+def test_a_lookup_that_marginalising_has_vectorised_is_split_by_rows(capsys):
+    states, rows = pt.lvector(), np.tile(Y, 50)
+    with pm.Model(coords={"obs": range(len(rows))}) as model:
+        given = pm.logp(pm.Normal.dist(pm.Normal("mu", shape=2)[states]), rows)
+        each = vectorize_graph(given, {states: pt.alloc(pt.arange(2)[:, None], 2, len(rows))})
+        pm.Potential("y", pt.logsumexp(each, axis=0))
+    point = {"mu": Y[:2]}
+    assert_same(ppm.sharded(model).compile_dlogp()(point), model.compile_dlogp()(point))
+    assert R or explained(capsys, model)[1]["y"][2] == "obs (2,050)"
 
 
 def black_box():
