@@ -13,6 +13,7 @@ from pytensor.graph.traversal import toposort
 
 from platoon_ops.pymc._split import Split
 from platoon_ops.pymc._variables import as_plain_tensor
+from platoon_ops.sharding._analysis import Analysis
 from platoon_ops.sharding._work import (
     is_opaque,
     runs_by_node,
@@ -68,7 +69,7 @@ class Report:
             for row in users[node]:
                 part = work / len(users[node])
                 row.work += part
-                if is_opaque(node.op):
+                if _is_unknown(graph, node):
                     self._opaque[f"{_op_name(node)} in {row.name}"] |= length is None
                 if length is None:
                     row.repeated[causes[node]] += part
@@ -89,11 +90,6 @@ class Report:
         if node in graph.loops:
             steps = graph.equalities.estimate([graph.scalar(node.inputs[0])])
             width = max(map(self._entries, graph.loops[node].nodes), default=1)
-            if steps >= _FEW and not any(s.inputs and s.outputs for s in graph.loops[node].streams):
-                return (
-                    f"a scan takes its {steps:,.0f} rows one at a time. It would be split if it "
-                    "worked on all at once"
-                )
             if width < _FEW <= steps:
                 return f"the {steps:,.0f} steps of a scan follow one another"
             return None
@@ -245,3 +241,11 @@ def _percent(share: float) -> str:
     if 0 < share < 0.001:
         return "<0.1%"
     return f"{100 * share:.1f}%"
+
+
+def _is_unknown(graph: Analysis, node: Apply) -> bool:
+    """Whether a node's work is only a guess."""
+    if node not in graph.steps:
+        return is_opaque(node.op)
+    step = graph.steps[node]
+    return any(is_opaque(each.op) for each in step.signatures)

@@ -106,7 +106,7 @@ class Split:
         #: The estimated time of the exchanges within the terms, in units of work.
         self.exchanges = 0.0
         outputs = prepared(self._serial, {}, {}, differentiable=True)
-        graph = Analysis(outputs, {}, differentiable=True)
+        graph = Analysis(outputs, {}, differentiable=True, long_maps=True)
         if count > 1:
             leaves = [x for x in graph_inputs(outputs) if hasattr(x.type, "shape")]
             shardings = choose_axes(graph, outputs, leaves, grid, wanted)
@@ -116,7 +116,7 @@ class Split:
                 if x in shardings and set(trial.wants(x)) == {shardings[x]}:
                     self._in_blocks[x] = shardings.pop(x)
             outputs = prepared(outputs, shardings, {}, differentiable=True)
-            graph = Analysis(outputs, {}, differentiable=True)
+            graph = Analysis(outputs, {}, differentiable=True, long_maps=True)
         self._outputs = outputs
         self.plan = Plan(graph, grid, self._in_blocks, [(x, None) for x in outputs])
 

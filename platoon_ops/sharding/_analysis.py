@@ -31,7 +31,7 @@ class Analysis:
 
     ``assumed`` has the shapes that some of the graph's leaves are taken to keep. ``watched`` are
     the leaves whose shapes the caller looks at before each run, so that guesses about them can be
-    tested.
+    tested. With ``long_maps``, a scan with many independent steps is split by those steps.
     """
 
     def __init__(
@@ -41,12 +41,16 @@ class Analysis:
         watched: Collection[Variable] = (),
         independent_draws: bool = False,
         differentiable: bool = False,
+        long_maps: bool = False,
     ) -> None:
         self.independent_draws, self.differentiable = independent_draws, differentiable
         self.in_loop = False  #: Whether the node that is being visited is in a scan.
         self.equalities = Equalities()
         self.signatures: dict[Apply, Signature] = {}
         self.loops: dict[Apply, Loop] = {}
+        #: For each scan that is split by its steps, what is known of one step.
+        self.steps: dict[Apply, Analysis] = {}
+        self._long_maps = long_maps
         #: The nodes that read each variable's entries, each with the number of that input.
         self.readers: defaultdict[Variable, list[tuple[Apply, int]]] = defaultdict(list)
         #: The pairs of lengths that each node needs to be equal, where that is not known already.
@@ -157,7 +161,7 @@ class Analysis:
         for node in nodes:
             if node in self._in_branch and any(x.owner in self._doubtful for x in node.inputs):
                 self._doubtful.add(node)
-            if isinstance(node.op, Scan):
+            if isinstance(node.op, Scan) and not (self._long_maps and self._is_long_map(node)):
                 self._visit_loop(node)
                 continue
             signature, lengths = self._signature(node)
@@ -199,6 +203,22 @@ class Analysis:
                 if length.known is not None:
                     lengths[label] = length
         return lengths
+
+    def _is_long_map(self, node: Apply) -> bool:
+        """Whether a scan has no state, and more steps than one of them has rows to work on."""
+        info, key = node.op.info, self.equalities.key
+        steps = key(self.scalar(node.inputs[0])).known
+        if not steps or not info.n_seqs or info.as_while or len(node.outputs) > info.n_nit_sot:
+            return False
+        sequences = node.inputs[1 : 1 + info.n_seqs]
+        records = node.inputs[1 + info.n_seqs :][: info.n_nit_sot]
+        counts = [*(self.shape(x)[0] for x in sequences), *map(self.scalar, records)]
+        widths = [n for x in sequences for n in self.shape(x)[1:]]
+        if not any(x.dtype.startswith(("int", "uint")) for x in sequences):
+            # No step picks its own part of the other arrays, so each goes through all of them.
+            widths += [n for x in node.inputs[1 + info.n_seqs :] for n in self.shape(x)]
+        is_long = steps >= max((key(n).known or 0 for n in widths), default=0)
+        return is_long and all(key(n).known == steps for n in counts)
 
     def _visit_loop(self, node: Apply) -> None:
         loop = self.loops[node] = Loop(node, self.differentiable)

@@ -36,6 +36,7 @@ _ARITHMETIC = (
 _FUNCTION = 10.0  #: An exponential, a logarithm or the like.
 _MULTIPLY_ADD = 0.5  #: Within a matrix product or a factorisation.
 _OPAQUE_CALL, _OPAQUE_ENTRY = 20_000.0, 100.0  #: A guess for code that cannot be looked into.
+_STEP = 100.0  #: Going through one step of a scan.
 _EXCHANGE = 3000.0  #: Starting an exchange, and waiting for the slowest rank.
 _TRAVEL = 2.0  #: Each entry that is exchanged.
 
@@ -76,6 +77,9 @@ def _work(graph: Analysis, node: Apply) -> float:
     is_view = getattr(op, "view_map", None) or isinstance(op, Constrain)
     if node in graph.loops or is_view or isinstance(op, Shape | Shape_i | AllocEmpty):
         return 0
+    if node in graph.steps:
+        count = graph.equalities.estimate([graph.scalar(node.inputs[0])])
+        return count * (_STEP + sum(work_by_node(graph.steps[node]).values()))
     if graph.is_zero(node.outputs[0]) or (isinstance(op, Sum) and graph.is_zero(node.inputs[0])):
         return 0  # Rewrites remove it, as they do a flat prior.
     core = op.core_op if isinstance(op, Blockwise) else op

@@ -69,7 +69,7 @@ def test_explain_tells_of_uneven_rows_and_of_a_scan_over_subjects(capsys):
         z = pm.Normal("z", shape=50)
         sums = pytensor.scan(lambda x: pt.exp(x * Y).sum(), [z], return_updates=False)
         pm.Normal("y", sums, observed=np.arange(50.0))
-    assert "in y: a scan takes its 50 rows one at a time" in explained(capsys, model)[0]
+    assert explained(capsys, model)[1]["y"][1:] == (100.0, "50 rows")
 
 
 @pytest.mark.world(2)

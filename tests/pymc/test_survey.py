@@ -83,6 +83,7 @@ IN_CI = {
     **dict.fromkeys(["ordinal", "standardised_in_the_graph", "weibull_with_masks"], 2),
     **dict.fromkeys(["item_response_long", "one_transformed_latent_a_row", "two_arms"], 2),
     **dict.fromkeys(["ode_by_subject", "ode_in_long_format", "autoregression_by_unit"], 2),
+    "ode_mapped_over_subjects": 2,
     **dict.fromkeys(["several_data_sets", "weighted_potential", "einsum_choice"], 2),
     **dict.fromkeys(["named_dims", "sparse_design", "imputed_predictors", "dense_gp"], 2),
     **dict.fromkeys(["cox_partial_likelihood", "survival_with_masks_as_data"], 4),
@@ -117,6 +118,7 @@ def test_few_rows_and_data_that_may_change(name):
 
 
 COMPILED = ["ode_in_long_format", "weibull_with_masks", "item_response_wide", "normal_mixture"]
+COMPILED += ["ode_mapped_over_subjects"]
 
 
 @pytest.mark.parametrize("name", worlds(COMPILED, {"item_response_wide": 2}))

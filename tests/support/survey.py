@@ -681,6 +681,46 @@ def ode_rk4_two_compartments(n):
 
 
 @splits
+def ode_mapped_over_subjects(n):
+    # As with Stan's map_rect, one function solves one subject.
+    rng = np.random.default_rng(n)
+    dose = rng.uniform(5, 10, n)
+    measured = rng.lognormal(np.log(dose[:, None]) - 0.05 * np.arange(3), 0.2)
+
+    def solve(dose, vmax, km):
+        return pytensor.scan(
+            lambda c, vmax, km: c * pt.exp(-vmax / (km + c)),
+            outputs_info=[dose],
+            non_sequences=[vmax, km],
+            n_steps=3,
+            return_updates=False,
+        )
+
+    with pm.Model() as model:
+        vmax = pm.LogNormal("vmax", pm.Normal("mu", -1, 0.5), 0.3, shape=n)
+        km = pm.LogNormal("km", 1, 0.5)
+        subjects = [pt.as_tensor(dose), vmax]
+        levels = pytensor.scan(solve, subjects, non_sequences=[km], return_updates=False)
+        pm.LogNormal("y", pt.log(levels), pm.HalfNormal("sigma"), observed=measured)
+    return model
+
+
+@splits
+def likelihood_mapped_over_indices(n):
+    rng = np.random.default_rng(n)
+    times, measured = pt.as_tensor(rng.random((n, 4))), pt.as_tensor(rng.normal(size=(n, 4)))
+
+    def one_subject(i, rates, sigma):
+        return pm.logp(pm.Normal.dist(pt.exp(-rates[i] * times[i]), sigma), measured[i]).sum()
+
+    with pm.Model() as model:
+        shared = [pm.LogNormal("rate", 0, 0.3, shape=n), pm.HalfNormal("sigma")]
+        each = pytensor.scan(one_subject, pt.arange(n), non_sequences=shared, return_updates=False)
+        pm.Potential("fit", each)
+    return model
+
+
+@splits
 def autoregression_by_unit(n):
     series = np.random.default_rng(n).normal(size=(n, 15))
     with pm.Model(coords={"unit": range(n), "time": range(15), "lag": range(2)}) as model:

@@ -4,6 +4,7 @@ from platoon_ops.sharding._rules import (  # noqa: F401
     advanced_indexing,
     creation,
     elementwise,
+    maps,
     nn,
     products,
     reductions,
