@@ -21,6 +21,7 @@ import channel
 import platoon_ops.pymc as ppm
 import pymc_cases as models
 import pymc_peers as peers
+from platoon_ops.pymc._launching import on_shards
 from timing import ONE_THREAD, take_turns
 
 RANKS = 2
@@ -106,11 +107,16 @@ def nutpie_rate(model, seconds):
     return steps.item() / trace["posterior"].attrs["sampling_time"]
 
 
+def as_sampled(model):
+    """The model that ``ppm.sample`` gives its ranks. Unlike in ``ppm.sharded``, data is fixed."""
+    return on_shards(lambda own: own, model, None, None, None, ())
+
+
 def measure_on_ranks(case, rounds, nutpie):
     worker = channel.Worker()
     whole = case.build(case.make_data(case.size))
-    split = ppm.sharded(whole)
-    reference, times = time_gradients(whole, [split], rounds)
+    split = as_sampled(whole)
+    reference, times = time_gradients(whole, [split, ppm.sharded(whole)], rounds)
     rates = None
     if nutpie:
         seconds = np.median(times[:, 0])
@@ -130,10 +136,12 @@ def compare(case, name, rounds, nutpie):
     print(f"{name}, {case.size:,} {case.unit}", flush=True)
     found = channel.run(measure_on_ranks, RANKS, (case, rounds, nutpie), env=ONE_THREAD)
     reference, times, rates = found[0]
-    serial, split = np.median(times, axis=0)
-    low, ratio, high = np.percentile(times[:, 0] / times[:, 1], [25, 50, 75])
+    serial = np.median(times[:, 0])
     show("PyMC on one core", 1 / serial)
-    show(f"sharded on {RANKS} ranks", 1 / split, ratio, f"quartiles {low:.2f} to {high:.2f}")
+    for name, own in zip(("ppm.sample", "ppm.sharded"), times.T[1:], strict=True):
+        low, ratio, high = np.percentile(times[:, 0] / own, [25, 50, 75])
+        note = f"quartiles {low:.2f} to {high:.2f}"
+        show(f"{name} on {RANKS} ranks", 1 / np.median(own), ratio, note)
     if case.grainsizes:
         compare_peers(case, reference, serial, rounds)
     if nutpie:
@@ -172,7 +180,7 @@ def sweep_row(rows, groups, rounds):
 
     columns = data["x"], data["y"], group
     whole = build(*columns)
-    spread = [ppm.sharded(whole), ppm.distribute(build(*ppm.shard(*columns)))]
+    spread = [as_sampled(whole), ppm.distribute(build(*ppm.shard(*columns)))]
     _, times = time_gradients(whole, spread, rounds)
     if not channel.Worker().global_rank:
         ratios = "".join(f"{r:12.2f}x" for r in np.median(times[:, :1] / times[:, 1:], 0))
@@ -183,7 +191,7 @@ def sweep_row(rows, groups, rounds):
 
 def sweep(sizes, rounds):
     print(
-        f"{'rows':>10}{'groups':>8}{'serial / s':>12}{'sharded':>13}{'distribute':>13}{'data':>13}"
+        f"{'rows':>10}{'groups':>8}{'serial / s':>12}{'finished':>13}{'distribute':>13}{'data':>13}"
     )
     channel.run(lambda: [sweep_row(*each, rounds) for each in sizes], RANKS, env=ONE_THREAD)
 

@@ -11,10 +11,10 @@ from pytensor.compile import ViewOp
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.math import All, Sum
+from pytensor.tensor.math import All, Dot, Sum
 
 from channel import Group
 from platoon_ops._compat.pymc import is_parameter_check
@@ -89,6 +89,23 @@ def _summand(logp: Variable) -> _Summand:
     return _Summand(unchecked(logp).sum(), checks)
 
 
+def _as_shared_data(outputs: Sequence[Variable]) -> dict[Variable, Variable]:
+    """Return what is to replace each large constant."""
+    factors = {x for node in toposort(outputs) if isinstance(node.op, Dot) for x in node.inputs}
+    found = {}
+    for x in graph_inputs(outputs):
+        is_large = isinstance(x, Constant) and is_dense(x) and x.data.size >= _LARGE
+        if not is_large or x.dtype == "bool":  # A constant mask is turned into indices only once.
+            continue
+        if x in factors and x.ndim == 2 and x.data.shape[0] > x.data.shape[1]:
+            # BLAS multiplies a tall matrix by a vector twice as fast if it is stored by columns.
+            columns = np.ascontiguousarray(x.data.T)
+            found[x] = pytensor.shared(columns, shape=columns.shape, borrow=True).T
+        else:
+            found[x] = pytensor.shared(x.data, shape=x.type.shape, borrow=True)
+    return found
+
+
 class Split:
     """How ``count`` ranks divide some terms. Making one needs no ranks, and sends nothing.
 
@@ -148,10 +165,7 @@ class Split:
         replacements = dict(self.frozen.data)
         for value, x in self.frozen.parameters.items():
             replacements[x] = pt.specify_shape(as_plain_tensor(value), x.type.shape)
-        for x in graph_inputs(shares):
-            is_data = isinstance(x, Constant) and is_dense(x) and x.data.size >= _LARGE
-            if is_data and x.dtype != "bool":  # A constant mask is turned into indices only once.
-                replacements[x] = pytensor.shared(x.data, shape=x.type.shape, borrow=True)
+        replacements |= _as_shared_data(shares)
         shares = graph_replace(shares, replacements, strict=False)
         if group.size == 1:
             return shares

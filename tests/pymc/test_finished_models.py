@@ -200,4 +200,4 @@ def test_a_rank_keeps_only_its_rows_of_the_data():
     model = on_shards(lambda own: own, survey.SPLIT["linear"](4000), None, None, None, ())
     inputs = graph_inputs([model.logp()])
     arrays = [x.get_value() if hasattr(x, "get_value") else getattr(x, "data", 0) for x in inputs]
-    assert max(np.shape(array)[:1] for array in arrays) == (4000 // N,)
+    assert max(length for array in arrays for length in np.shape(array)) == 4000 // N
