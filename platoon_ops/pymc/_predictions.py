@@ -20,7 +20,7 @@ from platoon_ops.pymc._draws import Draws, Trace, on_shares
 from platoon_ops.pymc._groups import common_generator
 from platoon_ops.pymc._model import DistributedModel
 from platoon_ops.pymc._sharded import ShardDim, count_ranks, named_dims
-from platoon_ops.pymc._summed import SummedModel
+from platoon_ops.pymc._summed import SummedModel, ordinary_model
 from platoon_ops.pymc._variables import as_list
 
 
@@ -45,7 +45,7 @@ def _divides_draws(
 
 def _own_draws(trace: xr.DataTree, model: Any) -> xr.DataTree:
     """Return the parameters' draws with this rank's constant data, as if it had sampled alone."""
-    source = getattr(model, "source", None) or model
+    source = ordinary_model(model)
     names = [rv.name for rv in source.free_RVs]
     if missing := [name for name in names if name not in trace["posterior"]]:
         raise ValueError(f"The posterior has no draws of {missing}, which all shards must share.")
@@ -106,7 +106,7 @@ def compute_log_likelihood(
     model = pm.modelcontext(model)
     check_for_predictions(trace, model)
     divides = _divides_draws(model, ranks, shard_dim, hosts)
-    source = getattr(model, "source", None) or model
+    source = ordinary_model(model)
     own = _own_draws(trace, model)
     if divides:
         draws = Draws(own["posterior"], options.get("sample_dims"))
@@ -241,7 +241,7 @@ def sample_posterior_predictive(
     model = pm.modelcontext(model)
     check_for_predictions(trace, model)
     divides = _divides_draws(model, ranks, shard_dim, hosts)
-    source = getattr(model, "source", None) or model
+    source = ordinary_model(model)
     if not divides and not isinstance(model, DistributedModel):
         return pm.sample_posterior_predictive(trace, source, random_seed=random_seed, **options)
     extend = options.pop("extend_inferencedata", False)

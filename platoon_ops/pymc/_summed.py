@@ -90,7 +90,8 @@ class SummedModel(pm.Model):
 
     def add_named_variable(self, var: Variable, dims: Any = None) -> None:
         """Refuse new variables once the model is complete, which is when ``group`` is set."""
-        if "group" in vars(self):
+        # PyMC makes each variable an attribute, and one may be called "group".
+        if isinstance(vars(self).get("group"), Group):
             # PyMC has listed the variable already, so take it out again.
             for listing in (self.free_RVs, self.observed_RVs, self.potentials, self.deterministics):
                 if var in listing:
@@ -167,3 +168,8 @@ class SummedModel(pm.Model):
         function = self.compile_fn(sums, inputs=self.value_vars, **kwargs)
         values = function(self.initial_point() if point is None else point)
         return {t.name: np.round(v, round_vals) for t, v in zip(self.terms, values, strict=True)}
+
+
+def ordinary_model(model: pm.Model) -> pm.Model:
+    """Return the model that the user built, whether or not this one is spread over ranks."""
+    return model.source if isinstance(model, SummedModel) else model

@@ -7,6 +7,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 from pytensor import sparse
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs
@@ -201,3 +202,21 @@ def test_a_rank_keeps_only_its_rows_of_the_data():
     inputs = graph_inputs([model.logp()])
     arrays = [x.get_value() if hasattr(x, "get_value") else getattr(x, "data", 0) for x in inputs]
     assert max(length for array in arrays for length in np.shape(array)) == 4000 // N
+
+
+@pytest.mark.world(2)
+def test_variables_may_have_the_names_of_a_spread_models_attributes():
+    def build(y):
+        with pm.Model() as model:
+            mu = sum(pm.Normal(name) for name in ("group", "source", "sharded", "own", "terms"))
+            pm.Normal("y", mu, observed=y)
+        return model
+
+    serial = build(Y)
+    point = dict.fromkeys(serial.initial_point(), 0.1)
+    for model in (ppm.sharded(serial), ppm.distribute(build(ppm.shard(Y)))):
+        assert_same(model.compile_logp()(point), serial.compile_logp()(point))
+    draws = xr.Dataset({name: (("chain", "draw"), [[0.1]]) for name in point})
+    trace = xr.DataTree.from_dict({"posterior": draws.assign_coords(chain=[0], draw=[0])})
+    found = ppm.compute_log_likelihood(trace, serial)["y"].values.ravel()
+    assert_same(found, -((Y - 0.5) ** 2) / 2 - np.log(2 * np.pi) / 2)
