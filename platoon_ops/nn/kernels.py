@@ -227,7 +227,7 @@ def convolve_to_weights(
 def find_maxima(x: Array, window: Ints, geometry: tuple[Ints, ...]) -> Array:
     """Return the index of each window's first maximum in its flattened channel.
 
-    A NaN counts as a maximum. For ``[1, 3, 2, 2]`` in windows of 2, the result is ``[1, 2]``.
+    A NaN beats every number. For ``[1, 3, 2, 2]`` in windows of 2, the result is ``[1, 2]``.
     """
     shape = _result_shape(x.shape, x.shape[1], window, geometry)
     stride = geometry[0]
@@ -273,7 +273,7 @@ def find_maxima(x: Array, window: Ints, geometry: tuple[Ints, ...]) -> Array:
             for point in range(points):
                 value, place = values[point], places[point]
                 old_value, old_place = best[point], found[point]
-                wins = (value > old_value) | (value != value)
+                wins = (value > old_value) | ((value != value) & (old_value == old_value))
                 best[point] = value if wins else old_value
                 found[point] = place if wins else old_place
     return indices.reshape(shape)

@@ -5,7 +5,7 @@ the triple ``(stride, padding, dilation)``, each a tuple with an integer for eac
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pytensor.tensor as pt
@@ -88,3 +88,12 @@ def check_window_fits(x: Variable, window: StaticShape, geometry: Sequence[Ints]
             raise ValueError(
                 f"The window {tuple(window)} is larger than the padded input {x.type.shape[2:]}."
             )
+
+
+def result_shape(shape: Ints, channels: int, window: Ints, geometry: Sequence[Ints]) -> Ints:
+    """Return the output's shape for an input whose shape is known, or raise if no window fits."""
+    counts = cast(list[int], output_lengths(shape, window, geometry))
+    for length, padding, count in zip(shape[2:], geometry[1], counts, strict=True):
+        if count < 1 and (length or padding):
+            raise ValueError("The window is larger than the padded input.")
+    return (shape[0], channels, *counts)

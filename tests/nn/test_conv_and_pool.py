@@ -6,6 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lowering import assert_no_python_callback
 from platoon_ops import training as tr
 
 MODE = pytensor.compile.Mode("py", None)
@@ -19,8 +20,16 @@ def windows(x, window, stride, padding, dilation, fill):
     return view.reshape(*view.shape[: x.ndim], -1)
 
 
-@pytest.mark.parametrize("seed", range(9))
-def test_random_geometry(seed):
+@pytest.mark.parametrize(
+    ("seed", "mode"),
+    [
+        *((seed, MODE) for seed in range(9)),
+        pytest.param(1, "JAX", marks=pytest.mark.extended),
+        *(pytest.param(seed, "JAX", marks=pytest.mark.slow) for seed in (0, *range(2, 9))),
+    ],
+    ids=lambda value: "py" if value is MODE else None,
+)
+def test_random_geometry(seed, mode):
     rng, ndim = np.random.default_rng(seed), seed % 3 + 1
     window, stride, dilation = (
         rng.integers(low, high, ndim) for low, high in ((2, 5), (1, 4), (1, 3))
@@ -47,7 +56,10 @@ def test_random_geometry(seed):
             (g * d).sum() for g, d in zip(pytensor.grad(cost, [x, w]), direction, strict=True)
         )
         outputs.append(cost)
-    *values, slope, curvature = pytensor.function([x, w], outputs, mode=MODE)(*point)
+    function = pytensor.function([x, w], outputs, mode=mode)
+    if mode == "JAX":
+        assert_no_python_callback(function, *point, platform="cuda")
+    *values, slope, curvature = function(*point)
     for value, wanted in zip(values, oracle(*point), strict=True):
         np.testing.assert_allclose(value, wanted, atol=1e-12)
     behind, here, ahead = (
@@ -84,3 +96,78 @@ def test_read_only_inputs_under_the_compiling_linkers(mode):
     value.flags.writeable = False
     result = pytensor.function([x], tr.average_pool(x, 2), mode=mode)(value)
     np.testing.assert_allclose(result, [[[0.5, 2.5], [4.5, 6.5]]])
+
+
+def compare_jax_with_numba(layer, *values):
+    """Compare ``layer`` and its gradients under JAX with the Numba kernels."""
+    inputs = [pt.tensor(dtype=value.dtype, shape=(None,) * value.ndim) for value in values]
+    y = layer(*inputs)
+    shape = y.eval(dict(zip(inputs, values, strict=True)), mode=MODE).shape
+    cotangent = np.random.default_rng(0).normal(size=shape).astype(y.dtype)
+    outputs = [y, *pytensor.grad(None, inputs, known_grads={y: pt.as_tensor(cotangent)})]
+    function = pytensor.function(inputs, outputs, mode="JAX")
+    assert_no_python_callback(function, *values)
+    expected = pytensor.function(inputs, outputs, mode=MODE)(*values)
+    for value, wanted in zip(function(*values), expected, strict=True):
+        np.testing.assert_allclose(np.asarray(value), wanted, atol=1e-12, strict=True)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 2},
+        {"window": (3, 2)},
+        {"window": 3, "stride": 2, "padding": 1},
+        {"window": 2, "stride": 1, "padding": 1, "dilation": 2},
+    ],
+    ids=str,
+)
+def test_jax_breaks_ties_between_maxima_as_numba_does(options):
+    choices = [-np.inf, 0, 1, np.inf, np.nan]
+    x = np.random.default_rng(0).choice(choices, (4, 3, 7, 5), p=[0.4, 0.2, 0.2, 0.05, 0.15])
+    x[0, 0] = -np.inf  # The padding must not win even here.
+    compare_jax_with_numba(lambda x: tr.max_pool(x, **options), x)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "groups"),
+    [
+        ((2, 4, 6, 5), (6, 2, 3, 2), 2),
+        ((2, 3, 6, 5), (3, 1, 2, 2), 3),
+        ((0, 2, 6, 5), (3, 2, 2, 2), 1),
+        ((2, 0, 6, 5), (3, 0, 2, 2), 1),
+        ((2, 2, 0, 5), (3, 2, 2, 2), 1),
+        ((2, 2, 6, 5), (0, 2, 2, 2), 1),
+    ],
+    ids=["groups", "depthwise", "no rows", "no channels", "no points", "no filters"],
+)
+def test_jax_convolves_groups_and_empty_blocks(x_shape, w_shape, groups):
+    rng = np.random.default_rng(0)
+    compare_jax_with_numba(
+        lambda x, w: tr.conv(x, w, stride=(2, 1), padding=(0, 1), groups=groups),
+        rng.normal(size=x_shape),
+        rng.normal(size=w_shape),
+    )
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("shape", [(0, 2, 4, 4), (2, 0, 4, 4), (2, 2, 0, 4)], ids=str)
+def test_jax_pools_empty_blocks(shape):
+    compare_jax_with_numba(lambda x: tr.max_pool(x, 2) + tr.average_pool(x, 2), np.ones(shape))
+
+
+@pytest.mark.parametrize(
+    "mode", [MODE, pytest.param("JAX", marks=pytest.mark.extended)], ids=["py", "JAX"]
+)
+def test_shapes_that_turn_out_not_to_fit(mode):
+    x = pt.dtensor3()
+    for y, message in [
+        (tr.conv(x, np.ones((4, 2, 2))), "do not fit in their channels"),
+        (tr.conv(x, np.ones((4, 3, 6))), "larger than the padded input"),
+        (tr.max_pool(x, 6), "larger than the padded input"),
+        (tr.max_pool(x, 2, padding=2), "wholly in the padding"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            y.eval({x: np.ones((1, 3, 5))}, mode=mode)

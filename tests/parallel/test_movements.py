@@ -12,6 +12,7 @@ from pytensor.graph.replace import vectorize_graph
 from channel import PlatoonError
 from grids import on_random_ranks, random_partition, random_shape, uneven_slices, variable
 from linkers import PLAIN, run
+from lowering import lowered_text
 from oracle import LAST, WORKER, N, R, assert_same, sample
 from platoon_ops import parallel as par
 
@@ -98,6 +99,22 @@ def test_adjoint_on_random_grids(movement):
 @pytest.mark.world(2, linkers=["numba"])
 def test_halo_under_each_linker(mode):
     check_movement(halo, 4, mode, static=mode == "JAX")
+
+
+@pytest.mark.linkers()
+def test_copies_within_a_rank_are_no_exchange_under_jax(mode):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        whole = rng.normal(size=rng.integers(1, 8, 2))
+        partition = par.Partition((1, 1), ranks=[R])
+        x = variable(whole, static=True)
+        d = par.from_block(x, partition, whole.shape)
+        y, wanted = halo(rng, d, whole, partition.block(whole.shape))
+        function = pytensor.function([x], [y, pytensor.grad((y**2).sum(), x)], mode=mode)
+        assert "custom_call" not in lowered_text(function, whole)
+        forward, backward = function(whole)
+        assert_same(forward, wanted)
+        assert_same(backward, run([x], pytensor.grad((y**2).sum(), x), whole, mode=PLAIN))
 
 
 def grid_pair(rng):
