@@ -28,6 +28,7 @@ def environment(world, linker):
     if linker != "c":
         flags.insert(0, "cxx=")
     env = {"PYTENSOR_FLAGS": ",".join(flags), "PYTEST_ADDOPTS": None}
+    env["CUDA_VISIBLE_DEVICES"] = os.environ.get("PLATOON_TEST_GPUS", "")  # See tests/gpu/run.py.
     if world.transport:
         env["PLATOON_TRANSPORT"] = world.transport
     if world.node_size:
