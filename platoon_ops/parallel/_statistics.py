@@ -143,10 +143,14 @@ def mean_squared_error(d: DistributedTensor, target: Any) -> Variable:
     return d.like(errors**2).mean()
 
 
+def _is_class(labels: Variable, classes: Any) -> Variable:
+    return (labels >= 0) & (labels < classes)
+
+
 def _checked(labels: Variable, classes: Any) -> Variable:
     """Return the labels, with a run-time check that each is in ``range(classes)``."""
     check = CheckAndRaise(ValueError, "cross_entropy: a label is no index of a class.")
-    return check(labels, pt.all((labels >= 0) & (labels < classes)))
+    return check(labels, _is_class(labels, classes).all())
 
 
 def _log_probabilities(d: DistributedTensor) -> Variable:
@@ -172,7 +176,7 @@ def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
     logits : distributed tensor of (batch, classes, …)
         Any axis may be split, the classes too.
     labels : integer tensor of (batch, …), distributed or replicated
-        The index of each sample's class.
+        The index of each sample's class. Any other raises an error, or under JAX gives NaN.
 
     Examples
     --------
@@ -192,6 +196,10 @@ def cross_entropy(logits: DistributedTensor, labels: Any) -> Variable:
     samples = d._layout.rearranged([0, *range(2, d.ndim)])
     local_labels = reshard(labels, samples, "cross_entropy")
     is_label = pt.eq(pt.shape_padright(d.indices(1), d.ndim - 2), local_labels[:, None])
-    # Of the ranks that share a sample, only the one with its class adds a term.
-    total = DistributedTensor(pt.switch(is_label, -_log_probabilities(d), 0), d._layout).sum()
+    # Of the ranks that share a sample, only the one with its class adds a term. JAX drops the
+    # check of the labels, so there a bad one makes the loss NaN.
+    log_probabilities = _log_probabilities(d)
+    zero, nan = np.array([0, np.nan], log_probabilities.dtype)
+    otherwise = pt.switch(_is_class(local_labels, d.shape[1]), zero, nan)[:, None]
+    total = DistributedTensor(pt.switch(is_label, -log_probabilities, otherwise), d._layout).sum()
     return total / pt.cast(math.prod(samples.lengths), total.dtype)

@@ -232,6 +232,16 @@ def test_layers_under_each_linker(mode):
     check(layers, oracle, values, grids, static=mode in ("JAX", "NUMBA"), mode=mode)
 
 
+@pytest.mark.linkers()
+@pytest.mark.filterwarnings("ignore:Skipping")
+def test_a_bad_label_makes_the_loss_nan_under_jax(mode):
+    logits, labels = sample(0, (2, 3)), pt.tensor(dtype="int64", shape=(2,))
+    cost = par.cross_entropy(par.split(logits, par.Partition((1, N))), labels)
+    loss = pytensor.function([labels], cost, mode=mode)
+    assert_same(loss([2, 0]), entropy(logits, np.array([2, 0])))
+    assert np.isnan(loss([3, 0])) and np.isnan(loss([2, -1]))
+
+
 def test_bad_input_raises_on_every_rank():
     x = pt.dtensor3()
     d = par.split(x, par.Partition((1, 1, N)))
