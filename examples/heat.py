@@ -63,6 +63,8 @@ def plot(pictures: dict[str, np.ndarray], path: Path) -> None:
 
 def main() -> None:
     worker = Worker()
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--grid", type=int, nargs=2, default=(worker.global_size, 1))
     parser.add_argument("--size", type=int, default=96, help="cells along each side")

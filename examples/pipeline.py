@@ -37,26 +37,28 @@ def second_stage(hidden, targets, layer):
     return -(pt.special.log_softmax(hidden @ layer[0] + layer[1], axis=1) * targets).sum()
 
 
+def in_parts(rows):
+    return [rows[part::PARTS] for part in range(PARTS)]
+
+
 def compile_step(worker, rate):
-    """This rank's share of a training step, and its parameters."""
-    x, targets = pt.dmatrix("x"), pt.dmatrix("targets")
-    parts = [slice(part, None, PARTS) for part in range(PARTS)]
+    """This rank's share of ``step(*xs, *targets)``, which takes the parts, and its parameters."""
+    xs = [pt.dmatrix(f"x{part}") for part in range(PARTS)]
+    targets = [pt.dmatrix(f"targets{part}") for part in range(PARTS)]
     first, second = make_layer(PIXELS, HIDDEN, "hidden"), make_layer(HIDDEN, CLASSES, "output")
     if worker.global_size == 1:
         params = first + second
-        cost = second_stage(first_stage(x, first), targets, second)
+        cost = second_stage(first_stage(pt.concatenate(xs), first), pt.concatenate(targets), second)
     elif worker.global_rank == 0:
         params = first
-        cost = po.consume(0.0, [po.send(first_stage(x[part], first), 1) for part in parts])
+        cost = po.consume(0.0, [po.send(first_stage(x, first), 1) for x in xs])
     else:
         params = second
-        received = [po.recv(pt.empty((x[part].shape[0], HIDDEN)), 0) for part in parts]
-        cost = sum(
-            second_stage(h, targets[p], second) for h, p in zip(received, parts, strict=True)
-        )
-    cost, grads = po.value_and_grad(cost / x.shape[0], params)
+        received = [po.recv(pt.empty((x.shape[0], HIDDEN)), 0) for x in xs]
+        cost = sum(second_stage(h, t, second) for h, t in zip(received, targets, strict=True))
+    cost, grads = po.value_and_grad(cost / sum(x.shape[0] for x in xs), params)
     updates = [(param, param - rate * g) for param, g in zip(params, grads, strict=True)]
-    step = pytensor.function([x, targets], cost, updates=updates, on_unused_input="ignore")
+    step = pytensor.function([*xs, *targets], cost, updates=updates, on_unused_input="ignore")
     return step, params
 
 
@@ -68,6 +70,8 @@ def main():
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each parameter as .npy")
     args = parser.parse_args()
     worker = Worker()
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
     if worker.global_size > 2:
         parser.error(f"two stages need 1 or 2 ranks, not {worker.global_size}")
 
@@ -76,7 +80,7 @@ def main():
     step, params = compile_step(worker, args.rate)
     batches = [slice(start, start + args.batch) for start in range(0, len(x), args.batch)]
     for epoch in range(1, args.epochs + 1):
-        loss = np.mean([step(x[batch], targets[batch]) for batch in batches])
+        loss = np.mean([step(*in_parts(x[batch]), *in_parts(targets[batch])) for batch in batches])
         if worker.global_rank == worker.global_size - 1:
             print(f"epoch {epoch:3}  loss {loss:.6f}")
     if args.save:

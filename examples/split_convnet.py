@@ -52,6 +52,8 @@ class Network:
 
 def train(args: argparse.Namespace, training: Images, test: Images) -> None:
     worker, dtype = Worker(), pytensor.config.floatX
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
     side = math.isqrt(training.pixels.shape[1])
     network = Network(side, args.width, worker.global_size)
     x, y = pt.tensor("x", shape=(None, 1, side, side)), pt.lvector("y")

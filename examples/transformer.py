@@ -173,6 +173,8 @@ def main():
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     args = parser.parse_args()
     worker = Worker()
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
     if args.width % args.heads:
         parser.error("--width must be a multiple of --heads")
     if args.parallel == "data+tensor" and worker.global_size % 2:

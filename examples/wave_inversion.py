@@ -91,6 +91,9 @@ def main():
     parser.add_argument("--explain", action="store_true", help="print the plan, and do not invert")
     parser.add_argument("--out", type=Path, default=Path("wave.png"))
     args = parser.parse_args()
+    worker = Worker()
+    if worker.device.startswith("cuda"):  # PyTensor reaches a GPU through JAX.
+        pytensor.config.mode = "JAX"
 
     (speed, observed), outputs = misfit_graph(args.size, args.steps)
     simulate = sharding.function([speed, observed], outputs, shard={speed: 0})
@@ -114,7 +117,7 @@ def main():
         bounds=scipy.optimize.Bounds(0.3, 0.7),
         options={"maxiter": args.iterations},
     )
-    if Worker().global_rank == 0:
+    if worker.global_rank == 0:
         found = result.x.reshape(truth.shape)
         error = np.linalg.norm(found - truth) / np.linalg.norm(BACKGROUND - truth)
         print(f"{result.nit} iterations, misfit {result.fun:.6f}")
