@@ -171,3 +171,15 @@ def test_shapes_that_turn_out_not_to_fit(mode):
     ]:
         with pytest.raises(ValueError, match=message):
             y.eval({x: np.ones((1, 3, 5))}, mode=mode)
+
+
+@pytest.mark.extended
+def test_reductions_of_float32_stay_float32_under_jax():
+    x, value = pt.ftensor3(), np.arange(8, dtype="float32").reshape(1, 2, 4)
+    y = tr.max_pool(x, 2)
+    outputs = [y.sum(), y.mean(1), y.prod(), y.var(), y.max(), y.sum(dtype="float64")]
+    outputs.append(pytensor.grad(pt.prod(y, no_zeros_in_input=True), x))
+    expected = pytensor.function([x], outputs, mode=MODE)(value)
+    found = pytensor.function([x], outputs, mode="JAX")(value)
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(np.asarray(result), wanted, rtol=1e-6, strict=True)
