@@ -5,10 +5,10 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from channel import PlatoonError
 from linkers import PYTHON
 from oracle import LAST, WORKER, N, R, assert_same, sample
 from platoon_ops import training as tr
+from platoon_ops.training._compression import numba_packed
 
 pytestmark = [
     pytest.mark.world(1),
@@ -37,6 +37,15 @@ EXACT = {
     "top-k, dense": (lambda **o: tr.TopK(0.95, **o), lambda g: top(g, 0.95)),
     "threshold": (lambda **o: tr.Threshold(1.5, **o), lambda g: g * (abs(g) >= 1.5)),
     "adaptive": (tr.AdaptiveThreshold, lambda g: g * (abs(g) >= abs(g).max() / 2)),
+    # Of the matrix, more entries pass than fit. Of the vector, at most one goes.
+    "threshold, full": (
+        lambda **o: tr.Threshold(1.5, capacity=0.05, **o),
+        lambda g: top(g, 0.05) * (abs(g) >= 1.5),
+    ),
+    "adaptive, with room": (
+        lambda **o: tr.AdaptiveThreshold(capacity=0.5, **o),
+        lambda g: top(g, 0.5) * (abs(g) >= abs(g).max() / 2),
+    ),
     "own": (Sign, lambda g: np.where(g > 0, 1, -1) * abs(g).mean()),
 }
 RANDOM = {
@@ -163,6 +172,7 @@ def test_nothing_passes_the_threshold():
     [
         (tr.TopK(0.01), 60),
         (tr.TopK(0.9), 0.999),
+        (tr.Threshold(0, capacity=0.01), 60),
         (tr.TernGrad(), 15.9),
         (tr.QSGD(), 3.5),
         (tr.Float16(), 2),
@@ -175,13 +185,54 @@ def test_bytes(compressor, factor):
     assert g.nbytes / bytes_sent(averager(compressor, SHAPES[:1], dtype="float32")[0], g) >= factor
 
 
+@pytest.mark.parametrize("capacity", [0, -1, 100, np.nan])
+def test_a_capacity_is_a_fraction(capacity):
+    with pytest.raises(ValueError, match="capacity must be above 0 and at most 1"):
+        tr.Threshold(1, capacity=capacity)
+    with pytest.raises(ValueError, match="capacity must be above 0 and at most 1"):
+        tr.AdaptiveThreshold(capacity=capacity)
+
+
+@pytest.mark.parametrize("seed", [0, -1, 2**31, -(2**40) - 5, 2**63 - 1])
+def test_a_seed_gives_the_stream_that_pickled_graphs_have(seed):
+    """Their keys hold the seed whole, and today's hold it in two halves."""
+
+    class Noise(tr.Compressor):
+        def compress(self, vector, uniform):
+            return [uniform]
+
+        def decompress(self, message, length):
+            return message[0]
+
+    like = np.zeros(5)
+    streams = [numba_packed.uniform(like, np.array([0, r, 0, seed])) for r in range(N)]
+    assert_same(averager(Noise(seed=seed), [(5,)])[0](like)[0], np.mean(streams, axis=0))
+
+
+@pytest.mark.parametrize("name", ["top-k", "powersgd"])
+def test_state_that_was_saved_empty_loads_into_state_of_a_known_size(name, tmp_path):
+    def build(shape):
+        x = pt.tensor(shape=shape)
+        means, updates = tr.average_gradients([x], ALL[name]())
+        function = pytensor.function([x], means[0], updates=updates, mode=PYTHON)
+        sizes = [variable.get_value().size for variable, _ in updates if variable.ndim]
+        return function, sizes, tr.Checkpoint(tmp_path / "run.npz", state=updates)
+
+    (plain, no_sizes, saved), (sized, sizes, loaded) = build((None, None)), build((20, 30))
+    assert all(sizes) and not any(no_sizes)
+    g = sample(R, (20, 30))
+    saved.save()
+    first = sized(g)
+    assert loaded.load()
+    assert_same(sized(g), first)
+    assert_same(plain(g), first)
+
+
 @pytest.mark.world(2, linkers=["numba"], marks=pytest.mark.slow)
 def test_under_each_linker(mode):
-    makers = [ALL[name] for name in ("top-k", "float16")]
+    makers = [ALL[name] for name in ("top-k", "float16", "threshold, full")]
     if mode == "JAX":
         makers += [tr.TernGrad, tr.PowerSGD]
-        with pytest.raises(PlatoonError, match="dynamic shape"):
-            averager(tr.Threshold(1), mode=mode)
     for make in makers:
         ours, plain = (averager(make(), SHAPES[:1], mode=each)[0] for each in (mode, PYTHON))
         for step in range(2):

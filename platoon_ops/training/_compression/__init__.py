@@ -1,1 +1,1 @@
-"""Gradient compression: the compressors, and the Numba kernels behind them."""
+"""Gradient compression: the compressors, and their kernels for Numba and for JAX."""

@@ -26,7 +26,11 @@ from platoon_ops.ops.reductions import AllReduce, all_reduce
 from platoon_ops.ops.shapes import GroupInfo
 from platoon_ops.schedule.graphs import rebuild
 from platoon_ops.sharding._annotations import RESIDUAL, marked, per_rank
-from platoon_ops.training._compression import numba_dense, numba_packed
+from platoon_ops.training._compression import (
+    jax_capacity,  # noqa: F401 (registers its rewrite)
+    numba_dense,
+    numba_packed,
+)
 
 _GRANULARITIES = ("layerwise", "entire-model")
 
@@ -61,23 +65,32 @@ class CompressionContext:
 
     def random_key(self, index: int) -> Variable:
         """Return the key of gradient ``index``'s random numbers, which differs by step and rank."""
-        return pt.stack([self._step, GroupInfo(None, "rank")(), index, self.seed]).astype("int64")
+        # JAX may have no 64-bit integers, so the seed goes as ``low + (high << 32)``.
+        low = _as_int32(self.seed)
+        high = _as_int32((self.seed - low) >> 32)
+        return pt.stack([self._step, GroupInfo(None, "rank")(), index, low, high]).astype("int64")
 
-    def new_residual(self, dtype: str) -> Variable | np.ndarray:
+    def new_residual(self, gradient: Variable) -> Variable | np.ndarray:
         """Return the residual for one gradient. The kernels take an empty one for zeros.
 
-        With error feedback it is a shared variable, which gets its length in the first step.
-        Without, it is a constant and stays empty.
+        With error feedback it is a shared variable. If the gradient's type does not tell its
+        length, it gets that in the first step. Without, it is a constant and stays empty.
         """
-        empty = np.zeros(0, dtype)
         if not self.error_feedback:
-            return empty
-        return marked(self.new_state(empty, "residual"), RESIDUAL)
+            return np.zeros(0, gradient.dtype)
+        shape = gradient.type.shape
+        zeros = np.zeros(0 if None in shape else math.prod(shape), gradient.dtype)
+        return marked(self.new_state(zeros, "residual"), RESIDUAL)
 
     def update_residual(self, residual: Variable | np.ndarray, unsent: Variable) -> None:
         """Make ``unsent`` the residual of the next step, if error feedback is on."""
         if self.error_feedback:
             self.updates.append((residual, unsent))
+
+
+def _as_int32(number: int) -> int:
+    """Return the low 32 bits of a number, read as a signed integer."""
+    return (number + 2**31) % 2**32 - 2**31
 
 
 def _vector(dtype: str) -> Any:
@@ -166,9 +179,9 @@ class Compressor:
         This version all-gathers the messages of :meth:`compress`, and every rank decompresses
         them all. The built-in compressors override it.
         """
-        messages = []
+        messages, corrected_vectors = [], []
         for index, gradient in enumerate(gradients):
-            residual = context.new_residual(gradient.dtype)
+            residual = context.new_residual(gradient)
             add_residual = NumbaOp(numba_dense.plus_residual, (), [_vector(gradient.dtype)])
             corrected = add_residual(gradient, residual)
             draw_uniform = NumbaOp(numba_packed.uniform, (), [_vector("float64")])
@@ -180,16 +193,19 @@ class Compressor:
             # A flag goes along, so that no method can hide a NaN or an infinity.
             not_finite = (pt.isnan(corrected) | pt.isinf(corrected)).any()
             messages.append([*message, not_finite])
+            corrected_vectors.append(corrected)
 
         # One all-gather carries all messages. Each result has the ranks on its first axis.
         all_parts = [part for message in messages for part in message]
         gathered = iter(all_gather(all_parts, group=context.group))
         ranks = context.group.ranks if context.group else None
         means = []
-        for gradient, message in zip(gradients, messages, strict=True):
+        for gradient, corrected, message in zip(
+            gradients, corrected_vectors, messages, strict=True
+        ):
             *stacks, not_finite = [next(gathered) for _ in message]
             vector = _vector(gradient.dtype)
-            build, others = _MeanOfMessages.of(self, stacks, gradient)
+            build, others = _MeanOfMessages.of(self, stacks, corrected)
             mean = for_group_size(build, ranks, vector, *stacks, *others)
             mean = NumbaOp(numba_dense.nan_if_any, (), [vector])(not_finite, mean)
             means.append(mean.reshape(gradient.shape))
@@ -210,11 +226,12 @@ class _MeanOfMessages:
 
     @classmethod
     def of(
-        cls, compressor: Compressor, stacks: list[Variable], gradient: Variable
+        cls, compressor: Compressor, stacks: list[Variable], corrected: Variable
     ) -> tuple["_MeanOfMessages", list[Variable]]:
         """Return the builder, and the values of its other inputs."""
         parts = [stack[0].type() for stack in stacks]
-        vector = pt.as_tensor_variable(compressor.decompress(parts, gradient.size))
+        # JAX knows the length of an axis while it traces, but not a product of several.
+        vector = pt.as_tensor_variable(compressor.decompress(parts, corrected.shape[0]))
         others = [
             x
             for x in truncated_graph_inputs([vector], parts)
@@ -222,7 +239,7 @@ class _MeanOfMessages:
         ]
         stand_ins = [x.type() for x in others]
         (vector,) = rebuild([vector], dict(zip(others, stand_ins, strict=True)))
-        return cls(parts, stand_ins, vector, gradient.dtype), others
+        return cls(parts, stand_ins, vector, corrected.dtype), others
 
     def __call__(self, count: int, *inputs: Variable) -> Variable:
         stacks, others = inputs[: len(self.parts)], inputs[len(self.parts) :]
@@ -254,7 +271,7 @@ class _Packed(Compressor):
         for index, gradient in enumerate(gradients):
             output_types = [_vector("uint8"), _vector(gradient.dtype)]
             encode = NumbaOp(self._encoder, self._settings, output_types)
-            residual = context.new_residual(gradient.dtype)
+            residual = context.new_residual(gradient)
             packet, unsent = encode(gradient, residual, context.random_key(index))
             context.update_residual(residual, unsent)
             packets.append(packet)
@@ -266,9 +283,9 @@ class _Packed(Compressor):
         return means
 
 
-def _fraction(value: float) -> float:
+def _fraction(value: float, name: str = "fraction") -> float:
     if not 0 < value <= 1:
-        raise ValueError(f"fraction must be above 0 and at most 1, not {value!r}.")
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value!r}.")
     return float(value)
 
 
@@ -331,15 +348,27 @@ class RandomK(_Packed):
         self._settings = method, _fraction(fraction)
 
 
-class Threshold(_Packed):
-    """Send the entries whose magnitude is at least a fixed threshold.
+class _Thresholded(_Packed):
+    """The base of the thresholds. Without a capacity, a packet's length depends on the data."""
 
-    The size of the message depends on the data, so it cannot be compiled with JAX.
+    _axis: int | None = 0
+
+    def _set_capacity(self, capacity: float) -> None:
+        self._settings = (*self._settings, _fraction(capacity, "capacity"))
+        self._axis = None
+
+
+class Threshold(_Thresholded):
+    """Send the entries whose magnitude is at least a fixed threshold.
 
     Parameters
     ----------
     value : float
         The threshold, 0 or more.
+    capacity : float, optional
+        The largest fraction of the entries to send, above 0 and at most 1. If more pass the
+        threshold, the largest go and the rest stay in the residual. The message is then always as
+        long as that of ``TopK(capacity)``. JAX needs a capacity, since it has no dynamic shapes.
     **options
         As for :class:`Compressor`. Error feedback is on by default.
 
@@ -350,24 +379,33 @@ class Threshold(_Packed):
     >>> (mean,), updates = average_gradients([g], Threshold(1.0))
     >>> pytensor.function([g], mean, updates=updates)([1.0, -4.0, 3.0, 0.5])
     array([ 1., -4.,  3.,  0.])
+
+    With room for two entries, the 1 waits for a later step.
+
+    >>> (mean,), updates = average_gradients([g], Threshold(1.0, capacity=0.5))
+    >>> step = pytensor.function([g], mean, updates=updates)
+    >>> step([1.0, -4.0, 3.0, 0.5])
+    array([ 0., -4.,  3.,  0.])
+    >>> step([0.0, 0.0, 0.0, 0.0])
+    array([1., 0., 0., 0.])
     """
 
-    _axis = 0
-
-    def __init__(self, value: float, **options: Any) -> None:
+    def __init__(self, value: float, *, capacity: float | None = None, **options: Any) -> None:
         super().__init__(**options)
         if not 0 <= value < math.inf:
             raise ValueError(f"The threshold must be a finite number, 0 or more, not {value!r}.")
         self._settings = numba_packed.THRESHOLD, float(value)
+        if capacity is not None:
+            self._set_capacity(capacity)
 
 
-class AdaptiveThreshold(_Packed):
+class AdaptiveThreshold(_Thresholded):
     """Send the entries whose magnitude is at least half the largest.
-
-    The size of the message depends on the data, so it cannot be compiled with JAX.
 
     Parameters
     ----------
+    capacity : float, optional
+        The largest fraction of the entries to send, as for :class:`Threshold`. JAX needs it.
     granularity, error_feedback, seed
         As for :class:`Compressor`. Error feedback is on by default.
 
@@ -380,8 +418,19 @@ class AdaptiveThreshold(_Packed):
     array([ 0., -4.,  3.,  0.])
     """
 
-    _axis = 0
     _settings = numba_packed.ADAPTIVE, 0.0
+
+    def __init__(
+        self,
+        *,
+        capacity: float | None = None,
+        granularity: str = "layerwise",
+        error_feedback: bool | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(granularity=granularity, error_feedback=error_feedback, seed=seed)
+        if capacity is not None:
+            self._set_capacity(capacity)
 
 
 class QSGD(_Packed):
@@ -472,7 +521,7 @@ class Float16(Compressor):
         for gradient in gradients:
             output_types = [_vector("uint16"), _vector(gradient.dtype)]
             encode = NumbaOp(numba_dense.to_float16, (), output_types)
-            residual = context.new_residual(gradient.dtype)
+            residual = context.new_residual(gradient)
             term, unsent = encode(gradient, residual, divisor)
             context.update_residual(residual, unsent)
             terms.append(term)
@@ -517,12 +566,20 @@ class PowerSGD(Compressor):
             raise ValueError("PowerSGD needs a rank of 1 or more, and works layer-wise only.")
         self._rank = int(rank)
 
+    def _zero_basis(self, gradient: Variable) -> np.ndarray:
+        """Return the Q before the first step. It is empty if the gradient's shape is unknown."""
+        if None in gradient.type.shape:
+            return np.zeros((0, 0), gradient.dtype)
+        rows, columns = gradient.type.shape[0], math.prod(gradient.type.shape[1:])
+        is_sent_whole = self._rank * (rows + columns) >= rows * columns
+        return np.zeros((0 if is_sent_whole else self._rank, columns), gradient.dtype)
+
     def _average(self, gradients: list[Variable], context: CompressionContext) -> list[Variable]:
         """Approximate the mean of each matrix M by P Qᵀ. ``numba_dense`` describes the steps."""
         tensors = [g for g in gradients if g.ndim > 1]
         vectors = [g for g in gradients if g.ndim <= 1]
-        residuals = [context.new_residual(g.dtype) for g in tensors]
-        bases = [context.new_state(np.zeros((0, 0), g.dtype), "basis") for g in tensors]
+        residuals = [context.new_residual(g) for g in tensors]
+        bases = [context.new_state(self._zero_basis(g), "basis") for g in tensors]
         if context.group is not None:
             # Q is the same within a group but differs between groups, so it is not replicated.
             bases = list(map(per_rank, bases))

@@ -25,6 +25,9 @@ from platoon_ops.ops.numba_op import kernel
 
 Array = np.ndarray
 
+#: The module that has the JAX form of each kernel, under the same name.
+JAX_FORMS = "platoon_ops.training._compression.jax_dense"
+
 
 @intrinsic
 def _float16_bits(_: Any, value: Any) -> Any:
@@ -124,7 +127,8 @@ def project(
     """Step 1 of PowerSGD: return M, this rank's term of P, and the Q that was used.
 
     M is the gradient plus the residual, as a matrix. ``basis`` is the Q of the step before, and is
-    empty at first. If factors of this ``rank`` save nothing, the results are M, M and an empty Q.
+    empty or zero at first. If factors of this ``rank`` save nothing, the results are M, M and an
+    empty Q.
     """
     rows = gradient.shape[0]
     columns = gradient.size // max(rows, 1)
@@ -132,7 +136,7 @@ def project(
     if rank * (rows + columns) >= matrix.size:
         return matrix, matrix.copy(), np.empty((0, columns), matrix.dtype)
     start = basis.copy()
-    if not basis.size:
+    if not basis.any():
         # Any Q of full rank will do, if it is the same on all ranks. This one looks like noise.
         start = np.empty((rank, columns), matrix.dtype)
         for index in range(start.size):

@@ -1,7 +1,7 @@
 """Numba kernels for the sparsifying and the quantising compressors.
 
 The two encoders, :func:`sparsify` and :func:`quantise`, take a gradient, its error-feedback
-residual (empty at first) and a key for their random numbers. They return a packet of bytes and
+residual (which may be empty) and a key for their random numbers. They return a packet of bytes and
 the new residual. :func:`mean_of_packets` decodes and averages the packets of all ranks.
 
 A packet is a 32-bit count, then some values in the gradient's dtype, and then some integer codes,
@@ -12,7 +12,7 @@ kind      count values             codes
 ========= ===== ================== =====================================================
 sparse    k     the k kept entries their k indices
 quantised 0     the step size      for each entry, its signed level plus ``levels``
-dense     -1    all entries        none; sent where the other kinds would be larger
+dense     -1    all entries        none; sent where the other kinds would save nothing
 ========= ===== ================== =====================================================
 
 Random numbers are counter-based: each is a function of a key and an index, so there is no
@@ -26,10 +26,13 @@ from platoon_ops.ops.numba_op import kernel
 
 Array = np.ndarray
 
+#: The module that has the JAX form of each public kernel, under the same name.
+JAX_FORMS = "platoon_ops.training._compression.jax_packed"
+
 #: The ways in which :func:`sparsify` can choose entries.
 TOP, RANDOM, RANDOM_SCALED, THRESHOLD, ADAPTIVE = range(5)
-_HEADER = 4  #: The bytes of a packet's count.
-_DENSE = -1  #: The count of a dense packet.
+HEADER = 4  #: The bytes of a packet's count.
+DENSE = -1  #: The count of a dense packet.
 _SAMPLES = 4096  #: About how many entries top-k samples to estimate its threshold.
 
 
@@ -50,10 +53,13 @@ def _uniform(stream: np.uint64, index: int) -> float:
 
 @kernel
 def _stream_of_key(key: Array) -> np.uint64:
-    """Hash a vector of integers into the seed of a random stream."""
+    """Hash four integers into the seed of a random stream. A fifth is the fourth's high 32 bits."""
     stream = np.uint64(1)
-    for part in key:
-        stream = _mix(stream + np.uint64(np.int64(part)) + np.uint64(0x9E3779B97F4A7C15))
+    for index in range(4):
+        part = np.int64(key[index])
+        if index == 3 and key.size > 4:
+            part += np.int64(key[4]) << 32
+        stream = _mix(stream + np.uint64(part) + np.uint64(0x9E3779B97F4A7C15))
     return stream
 
 
@@ -80,12 +86,12 @@ def _bits_needed(count: int) -> int:
 def _make_packet(count: int, values: Array, codes: Array, bits: int) -> Array:
     """Lay out a packet, with ``bits`` bits for each code. The lowest bits come first."""
     raw = values.view(np.uint8)
-    position = _HEADER + raw.size
+    position = HEADER + raw.size
     packet = np.empty(position + (codes.size * bits + 7) // 8, np.uint8)
-    for index in range(_HEADER):
+    for index in range(HEADER):
         packet[index] = (count >> 8 * index) & 255
     for index in range(raw.size):
-        packet[_HEADER + index] = raw[index]
+        packet[HEADER + index] = raw[index]
     buffer = 0
     buffered_bits = 0
     for code in codes:
@@ -225,49 +231,56 @@ def _max_magnitude(values: Array) -> float:
 
 @kernel
 def sparsify(
-    gradient: Array, residual: Array, key: Array, method: int, setting: float
+    gradient: Array, residual: Array, key: Array, method: int, setting: float, capacity: float = 0.0
 ) -> tuple[Array, Array]:
     """Keep some entries of ``gradient + residual``. Return their packet and the new residual.
 
     ``setting`` is the threshold for the method ``THRESHOLD``, is unused for ``ADAPTIVE``, and is
     the fraction of entries to keep for the others.
+
+    A ``capacity`` gives the packets of those two methods a fixed length. That fraction of the
+    entries is chosen as by top-k, and those among them that are below the threshold go as zeros.
     """
     corrected = _with_error_feedback(gradient, residual)
     size = corrected.size
     # The small margin keeps a product such as 0.29 * 100 from being rounded down to 28.
-    k = max(1, int(setting * size * (1 + 1e-12)))
+    k = max(1, int((capacity if capacity else setting) * size * (1 + 1e-12)))
     if size >= 2**31:
         raise ValueError("A sparse packet has 31-bit indices: compress layer-wise.")
-    if method == THRESHOLD or size == 0:
-        chosen = _indices_at_least(corrected, setting)
+    threshold = 0.0
+    if method == THRESHOLD:
+        threshold = setting
     elif method == ADAPTIVE:
         largest = _max_magnitude(corrected)
         # An infinite threshold keeps only NaN and infinities, and so nothing of a zero gradient.
         threshold = largest / 2 if 0 < largest < np.inf else np.inf
+
+    if size == 0 or (method in (THRESHOLD, ADAPTIVE) and not capacity):
         chosen = _indices_at_least(corrected, threshold)
-    elif method == TOP:
-        chosen = _top_k(corrected, k)
-    else:
+    elif method in (RANDOM, RANDOM_SCALED):
         chosen = _random_k(corrected, k, key)
+    else:
+        chosen = _top_k(corrected, k)
 
     scale = size / k if method == RANDOM_SCALED else 1.0
     values = np.empty(chosen.size, corrected.dtype)
     new_residual = corrected  # Changed in place, to save a copy.
     all_finite = True
     for count, index in enumerate(chosen):
-        values[count] = corrected[index] * scale
+        values[count] = 0 if abs(corrected[index]) < threshold else corrected[index] * scale
         new_residual[index] -= values[count]
         all_finite &= np.isfinite(values[count])
     if not all_finite:  # If any entry is not finite, one such is chosen, but there may be more.
         _clear_not_finite(new_residual)
 
     bits = _bits_needed(size)
-    if values.nbytes + (chosen.size * bits + 7) // 8 <= corrected.nbytes:
+    # A sparse packet is strictly shorter than a dense one, so that its length tells its kind.
+    if values.nbytes + (chosen.size * bits + 7) // 8 < corrected.nbytes:
         return _make_packet(chosen.size, values, chosen, bits), new_residual
     dense = np.zeros(size, corrected.dtype)
     for count, index in enumerate(chosen):
         dense[index] = values[count]
-    return _make_packet(_DENSE, dense, chosen[:0], 0), new_residual
+    return _make_packet(DENSE, dense, chosen[:0], 0), new_residual
 
 
 @kernel
@@ -312,7 +325,7 @@ def quantise(
     dense = np.empty(size, corrected.dtype)
     for index in range(size):
         dense[index] = step[0] * (codes[index] - levels)
-    return _make_packet(_DENSE, dense, codes[:0], 0), new_residual
+    return _make_packet(DENSE, dense, codes[:0], 0), new_residual
 
 
 @kernel
@@ -329,22 +342,21 @@ def mean_of_packets(packets: Array, like: Array, levels: int) -> Array:
     bits = _bits_needed(2 * levels + 1 if is_quantised else like.size)
     position = 0
     ranks = 0
-    while position + _HEADER <= data.size:
-        count = data[position : position + _HEADER].copy().view(np.int32)[0]
-        if count == _DENSE:
+    while position + HEADER <= data.size:
+        count = data[position : position + HEADER].copy().view(np.int32)[0]
+        if count == DENSE:
             value_count, code_count = like.size, 0
         elif is_quantised:
             value_count, code_count = 1, like.size
         else:
             value_count, code_count = count, count
-        values_start = position + _HEADER
+        values_start = position + HEADER
         position = values_start + like.itemsize * value_count
         if position + (code_count * bits + 7) // 8 > data.size:
-            # Not a real packet: under JAX, a kernel is first run on zeros to find its shapes.
-            break
+            raise ValueError("A packet is cut short: the ranks' gradients or compressors differ.")
         values = data[values_start:position].copy().view(like.dtype)
         ranks += 1
-        if count == _DENSE:
+        if count == DENSE:
             for index in range(values.size):
                 total[index] += values[index]
             continue
