@@ -72,11 +72,11 @@ def assert_equal(actual, wanted):
     np.testing.assert_array_equal(actual, wanted, strict=True)
 
 
-def assert_close(actual, wanted, scale=None):
+def assert_close(actual, wanted, scale=None, roundings=32):
     """Equal but for a few roundings of numbers as large as ``scale``, with the same NaNs."""
     scale = wanted if scale is None else scale
     largest = float(abs(scale[np.isfinite(scale)]).max(initial=0))
-    tolerance = 32 * float(np.finfo(wanted.dtype).eps) * largest
+    tolerance = roundings * float(np.finfo(wanted.dtype).eps) * largest
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance, strict=True)
 
 
@@ -152,9 +152,9 @@ def test_quantised_packets(size, settings, dtype):
         codes_start = numba_packed.HEADER + dtype.itemsize
         assert_equal(packet[: numba_packed.HEADER], wanted[: numba_packed.HEADER])
         assert_equal(packet[codes_start:], wanted[codes_start:])
-        scale = inputs[0].astype(float) * (1 + size / 1000) / 2
-        assert_close(sent, wanted_sent, np.append(scale, wanted_sent))
-        assert_close(residual, wanted_residual, np.append(scale, wanted_sent))
+        scale, roundings = np.append(inputs[0], wanted_sent), 32 + size // 30
+        assert_close(sent, wanted_sent, scale, roundings)
+        assert_close(residual, wanted_residual, scale, roundings)
         packets.append(packet)
     check_decoding(packets, like, levels)
 

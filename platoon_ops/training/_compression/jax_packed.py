@@ -28,7 +28,6 @@ from platoon_ops.training._compression.numba_packed import (
     TOP,
 )
 
-
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  #: The increment of SplitMix64.
 _UNROLLED_RANKS = 4  #: How many ranks' packets one turn of the decoding loop adds.
 
@@ -181,7 +180,9 @@ def sparsify(
     chosen = _random_k(corrected, k, key) if is_random else _top_k(corrected, k)
     picked = corrected[chosen]
     values = _values_to_send(picked, size, method, setting)
-    new_residual = finite_part(corrected.at[chosen].set(picked - values, unique_indices=True))
+    # XLA may fuse the scaling and the subtraction, which would hide an overflow from finite_part.
+    unsent = jnp.where(jnp.isfinite(values), picked - values, 0)
+    new_residual = finite_part(corrected.at[chosen].set(unsent, unique_indices=True))
 
     bits = _bits_needed(size)
     if values.nbytes + (k * bits + 7) // 8 < corrected.nbytes:
@@ -208,8 +209,10 @@ def quantise(
         # The barrier makes XLA round the step, as the packet will hold it.
         step = lax.optimization_barrier((norm / levels).astype(dtype))
         wide_step = step.astype(np.float64)
-        inverse = jnp.where((step > 0) & (step < np.inf), 1 / wide_step, 0)
-        noisy = abs(wide) * inverse + _uniform(key, corrected.size)
+        # The reciprocal of the largest steps is subnormal, which XLA would flush to zero.
+        eighth = wide_step / 8
+        inverse = jnp.where((eighth > 0) & (eighth < np.inf), 1 / eighth, 0)
+        noisy = abs(wide) / 8 * inverse + _uniform(key, corrected.size)
         level = jnp.where(noisy < levels, noisy, levels).astype(np.int32)
         signed_level = jnp.where(corrected > 0, level, -level)
         sent = wide_step * signed_level.astype(np.float64)
