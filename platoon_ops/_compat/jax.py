@@ -14,6 +14,10 @@ def patch_jit(wrap: Callable[[FunctionGraph, Function], Function]) -> None:
     plain = JAXLinker.jit_compile
 
     def jit_compile(linker: JAXLinker, function: Function) -> Function:
-        return wrap(linker.fgraph, plain(linker, function))
+        jitted = plain(linker, function)
+        wrapped: Any = wrap(linker.fgraph, jitted)
+        if wrapped is not jitted:
+            wrapped._fun = function  # As JAX's own has. nutpie differentiates it.
+        return wrapped
 
     JAXLinker.jit_compile = jit_compile

@@ -1,10 +1,7 @@
 """Getting a graph ready for JAX, which must know every shape when it traces."""
 
-import importlib
-
 import pytensor.tensor as pt
 from pytensor.compile import optdb
-from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 
@@ -13,27 +10,14 @@ from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.generators import SeededGenerator
 from platoon_ops.ops.messages import MessageOp
 from platoon_ops.ops.perform_op import PerformOp
-from platoon_ops.ops.redistribute import Redistribute
-from platoon_ops.ops.shapes import EvenSizes, GroupInfo
+from platoon_ops.ops.shapes import GroupInfo
 from platoon_ops.schedule.graphs import nodes_within
 from platoon_ops.schedule.recompile import keep_original
-from platoon_ops.schedule.tokens import ScheduleError
+from platoon_ops.schedule.tokens import Begin, ScheduleError
 
 
-def _needs_dynamic_shape(op: ExchangeOp, inputs: list) -> bool:
-    """Whether the shape of an exchange's result is known only when the function runs."""
-    if isinstance(op, MessageOp):
-        return op.dynamic
-    if isinstance(op, Redistribute):  # Its table is worked out while JAX traces.
-        return False
-    known = [
-        isinstance(x, Constant) or (x.owner is not None and isinstance(x.owner.op, EvenSizes))
-        for x in op.split_inputs(inputs)[1]
-    ]
-    if op.exchange.purpose in (Purpose.LENGTHS, Purpose.SHAPES):
-        return True
-    # A derivative's sizes are those of its forward exchange, which is checked by itself.
-    return not op.exchange.derivative_order and not all(known)
+def _takes_shape_from_another_rank(op: ExchangeOp) -> bool:
+    return op.dynamic if isinstance(op, MessageOp) else op.exchange.purpose == Purpose.SHAPES
 
 
 class PrepareForJAX(GraphRewriter):
@@ -43,16 +27,34 @@ class PrepareForJAX(GraphRewriter):
     """
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        for node in nodes_within(fgraph):
-            if isinstance(node.op, PerformOp | SeededGenerator):
-                importlib.import_module("platoon_ops.link.jax")
-                keep_original(fgraph, for_this_rank=True)  # FoldGroupInfo will make it so.
-            if isinstance(node.op, ExchangeOp) and _needs_dynamic_shape(node.op, node.inputs):
+        ops = [node.op for node in nodes_within(fgraph)]
+        if not any(isinstance(op, PerformOp | SeededGenerator) for op in ops):
+            return
+        from platoon_ops.link.jax.marks import keep_marks
+
+        keep_original(fgraph, for_this_rank=True)  # FoldGroupInfo will make it so.
+        for op in ops:
+            if isinstance(op, ExchangeOp) and _takes_shape_from_another_rank(op):
                 raise ScheduleError(
-                    f"{node.op.exchange} needs a dynamic shape, and JAX has none. Pass constant "
-                    "sizes= beside axis= (for all_to_all, the whole matrix), or shape= to "
-                    "from_block; leave out dynamic_shape; or use the Numba linker."
+                    f"{op.exchange} needs a dynamic shape, and JAX has none. Pass shape= to "
+                    "from_block, leave out dynamic_shape, or use the Numba linker."
                 )
+        try:
+            keep_marks(fgraph)
+        except Exception as error:  # PyTensor would go on, and JAX's gradients would be wrong.
+            raise ScheduleError(f"The graph could not be prepared for JAX: {error}") from error
+
+
+class FinishForJAX(GraphRewriter):
+    """The changes that other rewrites would undo."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        if any(isinstance(node.op, ExchangeOp | Begin) for node in fgraph.apply_nodes):
+            from platoon_ops.link.jax.marks import tie_token_to_inputs
+            from platoon_ops.link.jax.sizes import make_sizes_static
+
+            make_sizes_static(fgraph)
+            tie_token_to_inputs(fgraph)
 
 
 class FoldGroupInfo(GraphRewriter):
@@ -65,6 +67,8 @@ class FoldGroupInfo(GraphRewriter):
 
 optdb.register("platoon_prepare_for_jax", PrepareForJAX(), "jax", position=-101)
 optdb.register("platoon_fold_places", FoldGroupInfo(), "jax", position=-99)
+# PyTensor's own rewrites for JAX are at 100.
+optdb.register("platoon_finish_for_jax", FinishForJAX(), "jax", position=101)
 # Shape inference makes new GroupInfo nodes, so the rewrite runs again during canonicalization.
 optdb["canonicalize"].register(
     "platoon_fold_new_places", FoldGroupInfo(), "jax", use_db_name_as_tag=False

@@ -39,6 +39,7 @@ class Consume(PerformOp):
     __props__ = ("seed", "scaffold", "silent")
     view_map = {0: [0]}
     #: Whether a subclass's gradient is an exchange, so that the node is more than local work.
+    #: Such a class has a method ``through_replicate``, which gives a form that JAX differentiates.
     exchanges_gradient = False
 
     def __init__(self, seed: bool = False, *, scaffold: bool = False, silent: bool = False) -> None:

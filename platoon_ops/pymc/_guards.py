@@ -5,6 +5,7 @@ only if all evaluate the same point. To detect ranks that have drifted apart, a 
 point goes along in the all-reduce of the log-probability.
 """
 
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numba
@@ -14,8 +15,9 @@ from pytensor.graph.basic import Apply, Variable
 
 from channel import PlatoonError
 from channel.extend import abort_if_uncatchable, rank_and_size
+from platoon_ops.ops.check_op import CheckOp
 from platoon_ops.ops.consume import after
-from platoon_ops.ops.numba_op import NumbaOp, kernel
+from platoon_ops.ops.numba_op import kernel
 from platoon_ops.ops.perform_op import PerformOp
 
 
@@ -46,6 +48,14 @@ def _in_step(own: np.ndarray, total: np.ndarray, count: int, tolerance: float) -
     return np.array(True)
 
 
+class _InStep(CheckOp):
+    def fails(self, xp: ModuleType, *inputs: Any) -> Any:
+        (own, total), (count, tolerance) = inputs, self.settings
+        mean = total[0] / count
+        drift = xp.maximum(abs(mean - own[0]), abs(total[1]))
+        return xp.isfinite(mean) & (drift > tolerance * (abs(mean) + 1))
+
+
 def drift_terms(checksum: Variable, rank: int, count: int) -> Variable:
     """Return the two numbers that this rank adds to the sum that :func:`checked_in_step` reads.
 
@@ -64,8 +74,7 @@ def checked_in_step(x: Variable, own: Variable, total: Variable, count: int) -> 
     ``own`` is from :func:`drift_terms`, and ``total`` is its sum over ``count`` ranks.
     """
     tolerance = float(np.finfo(own.dtype).eps) ** 0.6
-    check = NumbaOp(_in_step, (count, tolerance), [pt.TensorType("bool", ())])
-    return after(x, check(own, total))
+    return after(x, _InStep(_in_step, (count, tolerance))(own, total))
 
 
 class NotDistributed(PerformOp):

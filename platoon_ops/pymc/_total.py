@@ -14,7 +14,7 @@ from pytensor.graph.replace import graph_replace
 from channel import Group
 from platoon_ops.ops.consume import Consume, connected, tie_both_ways
 from platoon_ops.ops.gather_scatter import all_gather
-from platoon_ops.ops.markers import replicate
+from platoon_ops.ops.markers import Replicate, replicate
 from platoon_ops.ops.reductions import all_reduce
 from platoon_ops.ops.sequence import SequenceKey, derived, new_sequence_key, sequence_scope
 from platoon_ops.pymc._guards import checked_in_step, drift_terms
@@ -49,11 +49,19 @@ class _OwnRows(Consume):
         #: The axis counts from the end, since vectorising adds axes in front.
         self.axis, self.sizes, self.group, self.sequence = axis, sizes, group, sequence
 
-    def of(self, whole: Variable) -> Variable:
+    def _rows(self, whole: Variable) -> Variable:
         rank = self.group.rank or 0
         start = sum(self.sizes[:rank])
         before = [slice(None)] * (whole.ndim + self.axis)
-        return self(whole[(*before, slice(start, start + self.sizes[rank]))], whole)
+        return whole[(*before, slice(start, start + self.sizes[rank]))]
+
+    def of(self, whole: Variable) -> Variable:
+        return self(self._rows(whole), whole)
+
+    def through_replicate(self, mark: type[Replicate], rows: Variable, whole: Variable) -> Variable:
+        """The plain slice, whose gradient is summed. JAX cannot see this op's own gradient."""
+        op = mark(group=self.group, name="a latent's rows").changed(count=1, sequence=self.sequence)
+        return rows.type.filter_variable(self._rows(op(whole)))
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [True]]

@@ -115,14 +115,8 @@ CASES = LINEAR | {
 CASES["prefix-exclusive-prod"] = ("prefix", {"op": "prod", "exclusive": True}, lambda r: (2,))
 
 
-#: The cases whose shapes come from other ranks, which JAX refuses.
-DYNAMIC = {
-    "broadcast-dynamic",
-    "gather-axis",
-    "all_gather-axis",
-    "scatter-axis",
-    "sendrecv-dynamic",
-}
+#: The cases whose shapes come with the data, which JAX refuses.
+DYNAMIC = {"broadcast-dynamic", "sendrecv-dynamic"}
 
 
 def assert_same(actual, wanted, tolerance=1e-12):

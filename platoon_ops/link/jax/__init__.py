@@ -1,3 +1,13 @@
 """The JAX forms of the Ops. This is imported when a graph first asks for them."""
 
-from platoon_ops.link.jax import blocks, conv, exchanges, kernels, local, named_forms, pool  # noqa: F401
+from platoon_ops.link.jax import (  # noqa: F401
+    blocks,
+    checks,
+    conv,
+    derivatives,
+    exchanges,
+    kernels,
+    local,
+    named_forms,
+    pool,
+)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.link.jax.dispatch import jax_typify
 
 from channel import PlatoonError
 
@@ -19,6 +20,12 @@ def concrete_integers(x: Any, user: object) -> np.ndarray:
             "pt.tensor(shape=(64, 64)), or use the Numba linker."
         )
     return np.array(x, np.int64)
+
+
+def as_constant(x: Any) -> Any:
+    """Return a NumPy value in the form of a graph's constants, which JAX does not trace."""
+    with jax.ensure_compile_time_eval():
+        return jax_typify(np.asarray(x))
 
 
 def typed_arrays(values: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
