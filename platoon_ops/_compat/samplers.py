@@ -21,6 +21,9 @@ from pymc.sampling import mcmc
 
 from platoon_ops._compat.supervisor import POLL_SECONDS, ChainProgress, Supervisor
 
+#: The values of ``nuts_sampler`` with which JAX differentiates the model.
+JAX_SAMPLERS = ("numpyro", "blackjax")
+
 
 def _count_draw(progress: ChainProgress, stats: list[dict[str, Any]]) -> None:
     progress.done += 1
@@ -92,7 +95,11 @@ def sample_chains(
 
         replace("pymc.sampling.mcmc._sample", _run_pymc_chain, supervisor)
         replace("pymc.sampling.mcmc._sample_return", _pack_each_chain, mcmc._sample_return)
-        if options.get("nuts_sampler") != "pymc" and find_spec("nutpie"):
+        if options.get("nuts_sampler") in JAX_SAMPLERS:
+            from platoon_ops._compat.jax_samplers import run_jax_chains
+
+            replace("pymc.sampling.jax.sample_jax_nuts", run_jax_chains, supervisor)
+        elif options.get("nuts_sampler") != "pymc" and find_spec("nutpie"):
             from platoon_ops._compat.nutpie import bind_data, run_chains
 
             replace("nutpie.sample", run_chains, model, supervisor)

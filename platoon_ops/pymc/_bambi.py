@@ -14,6 +14,7 @@ import pymc as pm
 import xarray as xr
 
 from platoon_ops._compat import bambi
+from platoon_ops._compat.samplers import JAX_SAMPLERS
 
 Sampler = TypeVar("Sampler", bound=Callable[..., xr.DataTree])
 
@@ -54,9 +55,10 @@ def _for_fit(options: dict[str, Any]) -> dict[str, Any]:
     options = dict(options)
     named = [options.pop(key, None) for key in ("inference_method", "method", "nuts_sampler")]
     methods = {str(name).lower() for name in named if name is not None} or {"pymc"}
-    if methods not in ({"pymc"}, {"nutpie"}):
+    samplers = ("pymc", "nutpie", *JAX_SAMPLERS)
+    if len(methods) > 1 or methods.isdisjoint(samplers):
         raise ValueError(
-            "A Bambi model is sampled with one inference_method, 'pymc' or 'nutpie', and not with "
+            f"A Bambi model is sampled with one inference_method of {samplers}, and not with "
             f"{sorted(methods)}. For the others, call the model's own fit."
         )
     return options | {"inference_method": methods.pop()}

@@ -16,6 +16,11 @@ from platoon_ops.pymc._model import DistributedModel
 from platoon_ops.pymc._variables import as_list
 
 Result = TypeVar("Result")
+#: The ``compile_kwargs`` of ``pymc.sample`` that only nutpie understands.
+_FOR_NUTPIE = (
+    *("backend", "gradient_backend", "freeze_model"),
+    *("initial_points", "jitter_rvs", "default_initialization_strategy"),
+)
 
 
 def also_in_pymc_order(*names: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
@@ -73,7 +78,10 @@ def child_seed(rng: np.random.Generator, index: int = 0) -> int:
 
 def compile_options(options: dict[str, Any]) -> dict[str, Any]:
     """Pick out the options that say how PyMC should compile its functions."""
-    return {key: options[key] for key in ("backend", "compile_kwargs") if key in options}
+    picked = {key: options[key] for key in ("backend", "compile_kwargs") if key in options}
+    if given := picked.get("compile_kwargs"):
+        picked["compile_kwargs"] = {k: v for k, v in given.items() if k not in _FOR_NUTPIE}
+    return picked
 
 
 def gather_or_slice(

@@ -13,8 +13,10 @@ import numpy as np
 import pymc as pm
 
 from channel import PlatoonError
+from channel.extend import xla_entry_points
 from platoon_ops._compat import pymc_functions
 from platoon_ops._compat.pymc_functions import Function
+from platoon_ops._compat.samplers import JAX_SAMPLERS
 from platoon_ops.pymc._groups import all_gather_objects
 from platoon_ops.pymc._joined import JoinedModel
 from platoon_ops.pymc._same_data import require_same_model
@@ -72,11 +74,6 @@ def _infer_in_step(function: Function, call: BoundArguments) -> Any:
     model = arguments.get("model") or pm.Model.get_context(error_if_none=False)
     if not isinstance(model, SummedModel) or model.group.size == 1:
         return function(*call.args, **call.kwargs)
-    if arguments.get("nuts_sampler") in ("numpyro", "blackjax"):
-        raise PlatoonError(
-            f"{arguments['nuts_sampler']} differentiates in JAX, where the ranks' exchanges have "
-            "no gradient. Pass nuts_sampler='nutpie' or 'pymc'."
-        )
     if "parallel" in parameters:
         arguments["parallel"] = False  # Pathfinder's result does not depend on it.
     elif "cores" in parameters:
@@ -86,6 +83,10 @@ def _infer_in_step(function: Function, call: BoundArguments) -> Any:
     if name := pymc_functions.seed_argument(call):
         own_seed = int(np.random.default_rng().integers(2**30))
         arguments[name] = all_gather_objects(own_seed, "random_seed", model.group)[0]
+    if arguments.get("nuts_sampler") in JAX_SAMPLERS:
+        _keep_jax_on_one_device(arguments)
+        sample = functools.partial(function, *call.args, **call.kwargs)
+        return xla_entry_points().raising_our_errors(sample)()
     if model.group.rank and "progressbar" in parameters:
         arguments.setdefault("progressbar", False)
     return function(*call.args, **call.kwargs)
@@ -103,4 +104,21 @@ def _use_one_core(arguments: dict[str, Any]) -> None:
             f"cores={cores} would run each chain in a child process of a rank or on another "
             "thread, where the ranks cannot stay in step. Leave cores out, or use "
             "platoon_ops.pymc.sample, which can run chains side by side."
+        )
+
+
+def _keep_jax_on_one_device(arguments: dict[str, Any]) -> None:
+    """By default each chain would get a device of JAX's, and so a thread, of its own."""
+    # NumPyro compiles another loop for a progress bar, which might round differently.
+    arguments.setdefault("progressbar", False)
+    holder, key = arguments, "nuts_sampler_kwargs"  # The deprecated name of ``nuts``.
+    if arguments.get(key) is None:
+        holder, key = arguments.setdefault("kwargs", {}), "nuts"
+    method = "sequential" if arguments["nuts_sampler"] == "numpyro" else "vectorized"
+    holder[key] = {"chain_method": method} | (holder.get(key) or {})
+    if holder[key]["chain_method"] == "parallel":
+        raise PlatoonError(
+            "chain_method='parallel' would run each chain on a thread of its own, where the ranks "
+            "cannot stay in step. Leave it out, or use platoon_ops.pymc.sample, which can run "
+            "chains side by side."
         )

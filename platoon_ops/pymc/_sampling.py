@@ -13,6 +13,7 @@ import xarray as xr
 
 from channel.extend import integer, rank_and_size
 from platoon_ops._compat.pymc import log_convergence_warnings
+from platoon_ops._compat.samplers import JAX_SAMPLERS
 from platoon_ops.pymc import _results
 from platoon_ops.pymc._bambi import accepting_bambi
 from platoon_ops.pymc._calls import (
@@ -39,9 +40,11 @@ def _check_options(model: Any, chains: int, draws: int, options: dict[str, Any])
     # A step method is compiled for one model, and the shards of an unsharded one are new models.
     if is_unsharded and options.get("step") is not None:
         raise ValueError("step= belongs to one process's model, so it cannot be passed here.")
-    samples_in_jax = options.get("nuts_sampler") in ("numpyro", "blackjax")
-    if samples_in_jax or not options.get("return_inferencedata", True):
-        raise ValueError("sample returns a DataTree, from nuts_sampler 'pymc' or 'nutpie'.")
+    if not options.get("return_inferencedata", True):
+        raise ValueError("sample returns a DataTree, so return_inferencedata must be True.")
+    sampler = options.get("nuts_sampler")
+    if sampler in JAX_SAMPLERS and find_spec(sampler) is None:
+        raise ImportError(f"nuts_sampler={sampler!r} needs that package, which is not installed.")
     if integer(chains, "chains") < 1:
         raise ValueError(f"chains must be 1 or more, not {chains}.")
     if draws < 0:
@@ -175,7 +178,8 @@ def sample(
     trace : path or pymc.backends.zarr.ZarrTrace, optional
         A new or empty directory to which the draws stream, for ``arviz.from_zarr``. It needs Zarr.
     **options
-        As for ``pymc.sample``, except that ``cores`` and ``blas_cores`` are ignored.
+        As for ``pymc.sample``, except that ``cores``, ``blas_cores`` and the ``chain_method`` of
+        NumPyro and BlackJAX are ignored.
 
     Returns
     -------

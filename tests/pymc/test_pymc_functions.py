@@ -123,8 +123,8 @@ def test_the_defaults_keep_the_ranks_in_step(spread):
         WORKER.assert_replicated(pm.fit(3).hist)
         with pytest.raises(PlatoonError, match="Leave cores out"):
             pm.sample_smc(cores=2)
-        with pytest.raises(PlatoonError, match="Pass nuts_sampler='nutpie'"):
-            pm.sample(nuts_sampler="numpyro")
+        with pytest.raises(PlatoonError, match="chain_method='parallel' would"):
+            pm.sample(nuts_sampler="numpyro", nuts={"chain_method": "parallel"})
 
 
 @pytest.mark.core
