@@ -219,7 +219,7 @@ def gather(
         Concatenate along this axis, on which the ranks' lengths may differ. By default the arrays
         are stacked on a new first axis.
     sizes : sequence of int or integer tensor, optional
-        All ranks' lengths along ``axis``. It saves exchanging them, and JAX needs it.
+        All ranks' lengths along ``axis``. It saves exchanging them.
     group : Group, optional
         The ranks that take part; by default, all. Roots, sources and destinations count within it.
     name : str, optional
@@ -256,7 +256,7 @@ def all_gather(
         Concatenate along this axis, on which the ranks' lengths may differ. By default the arrays
         are stacked on a new first axis.
     sizes : sequence of int or integer tensor, optional
-        All ranks' lengths along ``axis``. It saves exchanging them, and JAX needs it.
+        All ranks' lengths along ``axis``. It saves exchanging them.
     replicated : bool
         Whether the result is one value, which all ranks go on using in the same way and which
         counts once in the objective. Otherwise each rank's copy is its own, and their gradients add
@@ -391,7 +391,7 @@ def all_to_all(
     sizes : sequence of int or integer tensor, optional
         How long a block this rank sends to each rank; by default, ``numpy.array_split``'s lengths.
         The ranks gather each other's first. If all know them, pass the same matrix on every rank,
-        with a row for each sender. That saves the exchange. JAX needs a constant matrix.
+        with a row for each sender. That saves the exchange. Under JAX they cannot depend on data.
     group : Group, optional
         The ranks that take part; by default, all.
     name : str, optional
