@@ -78,7 +78,8 @@ def child_seed(rng: np.random.Generator, index: int = 0) -> int:
 
 def compile_options(options: dict[str, Any]) -> dict[str, Any]:
     """Pick out the options that say how PyMC should compile its functions."""
-    picked = {key: options[key] for key in ("backend", "compile_kwargs") if key in options}
+    keys: list[str] = ["backend", "compile_kwargs"]
+    picked = {key: options[key] for key in keys if key in options}
     if given := picked.get("compile_kwargs"):
         picked["compile_kwargs"] = {k: v for k, v in given.items() if k not in _FOR_NUTPIE}
     return picked

@@ -107,7 +107,8 @@ def _result_types(token: Any, after: Any, route: Any, *arrays: Any, call: Call) 
     has_route = call.kind == Kind.MESSAGE and not call.is_silent
     types = [((), NO_TOKEN.dtype), ((len(Route._fields) * has_route,), NO_ROUTE.dtype)]
     if call.returns:
-        for x, sizes in zip(arrays, call.sizes or [None] * len(arrays), strict=True):
+        for index, x in enumerate(arrays):
+            sizes = call.sizes[index] if call.sizes else None
             types.append((call.site.result_shape(x.shape, sizes), x.dtype))
     return [jax.core.ShapedArray(shape, dtype) for shape, dtype in types], _side_effects()
 
