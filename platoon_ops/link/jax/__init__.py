@@ -8,6 +8,5 @@ from platoon_ops.link.jax import (  # noqa: F401
     exchanges,
     kernels,
     local,
-    named_forms,
     pool,
 )

@@ -1,5 +1,11 @@
-"""The JAX forms of the Ops that are Numba kernels. Both run on the host."""
+"""The JAX forms of the Ops that are Numba kernels, unless their class has one of its own.
 
+A module of kernels may name another in ``JAX_FORMS``, which has a function with the name, the
+arguments and the results of each kernel. That is imported only here, so the layers above this one
+can give their kernels JAX forms without importing JAX.
+"""
+
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +20,7 @@ from platoon_ops.ops.numba_op import NumbaOp
 from platoon_ops.ops.shape_kernels import ShapeKernel
 
 
-@jax_funcify.register(NumbaOp)
-def _link_kernel(op: NumbaOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+def _on_host(op: NumbaOp, node: Apply) -> Callable[..., Any]:
     """Call the kernel on the host. JAX needs its results' shapes, so it first runs on zeros."""
 
     def kernel(*inputs: Any) -> Any:
@@ -33,6 +38,15 @@ def _link_kernel(op: NumbaOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
         return results if len(results) > 1 else results[0]
 
     return kernel
+
+
+@jax_funcify.register(NumbaOp)
+def _link_kernel(op: NumbaOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    forms = getattr(importlib.import_module(op.function.module), "JAX_FORMS", None)
+    if forms is None:  # A graph that an earlier release pickled may have such a kernel.
+        return _on_host(op, node)
+    form = getattr(importlib.import_module(forms), op.function.name)
+    return lambda *inputs: form(*typed_arrays(inputs, node.inputs), *op.settings)
 
 
 @jax_funcify.register(ShapeKernel)
