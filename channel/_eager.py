@@ -91,7 +91,7 @@ def _like(x: Arrays, results: list[np.ndarray]) -> Arrays:
 
 def _cuda() -> Any:
     """Import the GPU transports, which only programs with arrays on a GPU need."""
-    return importlib.import_module("channel._gpu.transport")
+    return importlib.import_module("channel._gpu.execution")
 
 
 class Handle:
@@ -121,14 +121,12 @@ def _launch(
     """Run a collective and return ``deliver(results)``, or start it and return a Handle for that.
 
     ``sizes`` has, for each array, the rows of each rank's block. ``out`` has host arrays to write
-    the results to.
+    the results to, or for arrays on a GPU is ``arrays`` itself if they may be overwritten.
     """
 
     def run(site: CallSite, phase: Phase = Phase.WHOLE) -> list[Any]:
         if arrays and is_on_gpu(arrays[0]):
-            results = _cuda().run_cuda_collective(site, arrays, sizes, phase)
-            _cuda().synchronize()  # Another library's arrays may be freed as soon as this returns.
-            return results
+            return _cuda().run_gpu_collective(site, arrays, sizes, phase, overwrites=out is arrays)
         return run_collective(site, arrays, sizes, out, phase)
 
     def start(site: CallSite) -> Handle:
@@ -252,10 +250,12 @@ def _all_reduce_into(exchange: Exchange, src: Arrays, dest: Arrays) -> Any:
             if result is not target:
                 target[...] = result
         if any(map(is_on_gpu, targets)):  # Another library reads them on a stream of its own.
-            _cuda().synchronize()
+            cupy().cuda.get_current_stream().synchronize()
 
     on_host = all(isinstance(x, np.ndarray) for x in (*arrays, *targets))
     out = _safe_outputs(arrays, targets) if on_host else None
+    if len(arrays) == 1 and is_on_gpu(arrays[0]) and targets[0] is arrays[0]:
+        out = arrays
     return _launch(exchange, arrays, deliver, out=out, labels=labels)
 
 
@@ -951,7 +951,7 @@ def _message(exchange: Exchange, x: Arrays, **options: bool) -> tuple[Arrays, in
     """Run a send, a receive or both. Return the result (``x`` for a send) and the actual source."""
     route = Route(exchange.dest, exchange.source)
     arrays = _as_arrays(exchange, x)
-    run = _cuda().run_cuda_message if arrays and is_on_gpu(arrays[0]) else run_message
+    run = _cuda().run_gpu_message if arrays and is_on_gpu(arrays[0]) else run_message
     results, route = run(_site(exchange), arrays, route, **options)
     result = _like(x, results) if options["receives"] else x
     return result, route.source

@@ -24,7 +24,7 @@ from channel._core.kinds import (
 )
 from channel._core.old_paths import current_path, renamed_attributes
 from channel._core.util import digest, even_sizes, even_slice, integer, is_list, source_line
-from channel._devices.names import DEVICE_VARIABLE
+from channel._devices.names import DEVICE_VARIABLE, all_on_gpus
 from channel._diagnostics.events import install_event_handler
 from channel._diagnostics.rejection import announce_rejection
 from channel._runtime.abort import abort_if_uncatchable, report
@@ -78,6 +78,7 @@ __all__ = [
     "xla_entry_points",
     # This process and its job
     "DEVICE_VARIABLE",
+    "all_on_gpus",
     "members",
     "make_group",
     "known_place",

@@ -41,6 +41,7 @@ class Phase(enum.IntEnum):
     START = 1
     WAIT = 2
     PROBE = 3  #: Wait for a message and report its shapes, but leave it queued.
+    PEEK = 4  #: Likewise, but report only its purpose, in ``Frame.received``.
 
 
 class Status(enum.IntEnum):
@@ -68,7 +69,8 @@ class Event(enum.IntEnum):
 R = TypeVar("R", bound=ctypes.Structure)
 
 
-def _record(cls: type[R]) -> type[R]:
+def record(cls: type[R]) -> type[R]:
+    """Make each annotation of a structure a 64-bit field."""
     cls._fields_ = [(name, ctypes.c_int64) for name in cls.__annotations__]
     return cls
 
@@ -76,7 +78,7 @@ def _record(cls: type[R]) -> type[R]:
 # What a caller passes
 
 
-@_record
+@record
 class CallSite(ctypes.Structure):
     """What is the same in every call of one exchange."""
 
@@ -98,7 +100,7 @@ class CallSite(ctypes.Structure):
     rank: int
 
 
-@_record
+@record
 class Frame(ctypes.Structure):
     """The arguments of one call. Its Buffers follow, and then the words of its shapes.
 
@@ -115,7 +117,7 @@ class Frame(ctypes.Structure):
     received: int  #: The same for the incoming message.
 
 
-@_record
+@record
 class Buffer(ctypes.Structure):
     """One array of a call, and its result."""
 
@@ -128,7 +130,7 @@ class Buffer(ctypes.Structure):
     n_sizes: int
 
 
-@_record
+@record
 class Counter(ctypes.Structure):
     """The totals of one op, for ``Worker.counters``."""
 
@@ -140,7 +142,7 @@ class Counter(ctypes.Structure):
 # What a rank holds
 
 
-@_record
+@record
 class State(ctypes.Structure):
     """The root of all that this process's transports know."""
 
@@ -179,7 +181,7 @@ class State(ctypes.Structure):
     programs: int  #: -> (identity, address of the first CallSite)[PROGRAM_CACHE]
 
 
-@_record
+@record
 class CommContext(ctypes.Structure):
     """One ordered stream of collectives, with shared memory and a communicator of its own."""
 
@@ -204,7 +206,7 @@ class CommContext(ctypes.Structure):
     waited: int  #: Nanoseconds, in the exchange under way.
 
 
-@_record
+@record
 class Team(ctypes.Structure):
     """A group as one of its members sees it, with the way it is spread over nodes."""
 
@@ -219,7 +221,7 @@ class Team(ctypes.Structure):
 # Collectives in shared memory
 
 
-@_record
+@record
 class PeerState(ctypes.Structure):
     """What a context knows about another rank of its node."""
 
@@ -229,7 +231,7 @@ class PeerState(ctypes.Structure):
     data: int  #: -> what the other rank offers in this step.
 
 
-@_record
+@record
 class SlotHeader(ctypes.Structure):
     """Announces one step to one rank. Up to 32 bytes of data follow on the same cache line."""
 
@@ -242,7 +244,7 @@ class SlotHeader(ctypes.Structure):
 # Non-blocking collectives
 
 
-@_record
+@record
 class Request(ctypes.Structure):
     """A started collective. Copies of its CallSite and its Frame follow."""
 
@@ -250,7 +252,7 @@ class Request(ctypes.Structure):
     status: int
 
 
-@_record
+@record
 class QueueEntry(ctypes.Structure):
     """A place in the queue of requests. It outlives its request, until the next one is taken."""
 
@@ -261,7 +263,7 @@ class QueueEntry(ctypes.Structure):
 # Messages
 
 
-@_record
+@record
 class PeerQueue(ctypes.Structure):
     """The two streams of message fragments between this rank and another."""
 
@@ -281,7 +283,7 @@ class PeerQueue(ctypes.Structure):
     unexpected_bytes: int
 
 
-@_record
+@record
 class Envelope(ctypes.Structure):
     """The start of a message. Its shapes, its name and its data follow."""
 
@@ -294,7 +296,7 @@ class Envelope(ctypes.Structure):
     bytes: int
 
 
-@_record
+@record
 class UnexpectedMessage(ctypes.Structure):
     """A message that came before its ``recv``, in private memory. Its Envelope follows."""
 
@@ -302,7 +304,7 @@ class UnexpectedMessage(ctypes.Structure):
     sender: int
 
 
-@_record
+@record
 class PendingSend(ctypes.Structure):
     """A copy of a fragment that MPI is sending. Its bytes follow."""
 
@@ -311,7 +313,7 @@ class PendingSend(ctypes.Structure):
     bytes: int  #: What it adds to the backlog.
 
 
-@_record
+@record
 class Cursor(ctypes.Structure):
     """A position in a message that is being copied: first in ``head``, then in the buffers."""
 

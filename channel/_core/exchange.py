@@ -37,6 +37,7 @@ class Purpose(enum.IntEnum):
     GPU_SETUP = 5  #: It chooses or starts a group's GPU transport.
     GPU_HEADER = 6  #: It compares headers for arrays on GPUs, which get a last axis of length 0.
     REJECTION = 7  #: It stands in for a call with a bad argument, and its name says what was bad.
+    GPU_DATA = 8  #: It carries the data of arrays on GPUs through the host.
 
 
 @functools.cache

@@ -141,6 +141,17 @@ def sizes_strides(kind: int, size: int) -> tuple[int, int]:
     return 0, 1
 
 
+def reduction_identity(dtype: np.dtype, reduce_op: ReduceOp) -> np.generic:
+    """The value that a reduction of no terms gives."""
+    lowest, highest = -np.inf, np.inf
+    if dtype.kind in "iu":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif dtype.kind == "b":
+        lowest, highest = False, True
+    values = {ReduceOp.PROD: 1, ReduceOp.MAX: lowest, ReduceOp.MIN: highest}
+    return dtype.type(values.get(reduce_op, 0))
+
+
 class Arithmetic(Protocol):
     """The numbers that :func:`result_shape` works with: integers, symbols or source text.
 

@@ -5,6 +5,8 @@ import re
 import subprocess
 
 DEVICE_VARIABLE = "PLATOON_DEVICE"
+#: The launcher sets it to 1 if some ranks of this host have no CUDA device, and else to nothing.
+SOME_WITHOUT_GPU_VARIABLE = "PLATOON_SOME_WITHOUT_GPU"
 
 
 def canonical_device(name: str) -> str:
@@ -40,6 +42,12 @@ def visible_gpus() -> list[str]:
         instances = re.findall(r"\(UUID: (MIG-[^)]+)\)", lines)
         devices += instances or re.findall(r"\(UUID: (GPU-[^)]+)\)", lines)
     return devices
+
+
+def all_on_gpus() -> bool:
+    """Whether every rank of this host has a CUDA device. They all get the same answer."""
+    has_gpu = os.environ.get(DEVICE_VARIABLE, "").startswith("cuda")
+    return has_gpu and not os.environ.get(SOME_WITHOUT_GPU_VARIABLE)
 
 
 def binding(device: str, *, shared: bool) -> dict[str, str]:

@@ -1,35 +1,19 @@
-"""Collectives on device arrays, built from a transport's point-to-point transfers.
+"""Primitive collectives on device arrays, built from a CUDA-aware MPI's sends and receives.
 
-The code uses only functions that NumPy and CuPy share, and ``xp`` is whichever module the arrays
-belong to. An all-reduce is a reduce-scatter followed by an all-gather. Each rank reduces one slice,
-in rank order, so all ranks get the same bits and a NaN reaches everyone.
+An all-reduce is a reduce-scatter followed by an all-gather. Each rank reduces one slice, in rank
+order, so all ranks get the same bits. ``xp`` is the module that the arrays belong to.
 """
 
-import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from channel._core.exchange import Exchange
-from channel._core.kinds import Flow, Kind, ReduceOp, sender_range, sizes_strides
+from channel._core.kinds import sender_range, sizes_strides
 from channel._core.util import even_sizes
+from channel._gpu.cuda_mpi import MPITransport
+from channel._gpu.lowering import combine
 from channel._runtime.callsites import CallSite
-
-Transfers = Sequence[tuple[int, Any]]  #: Pairs of a rank of the group and a contiguous array.
-
-_UFUNCS = {ReduceOp.PROD: "multiply", ReduceOp.MAX: "maximum", ReduceOp.MIN: "minimum"}
-
-
-class DeviceTransport(Protocol):
-    """The interface of a library that moves device arrays between ranks, such as NCCL."""
-
-    def transfer(self, sends: Transfers, receives: Transfers) -> None:
-        """Do all of these sends and receives, in whichever order does not deadlock."""
-
-    def sum(self, x: Any, out: Any) -> bool:
-        """Sum ``x`` over the ranks into ``out``, or return False if the library cannot."""
 
 
 def _cut(x: Any, sizes: Any) -> list[Any]:
@@ -39,7 +23,7 @@ def _cut(x: Any, sizes: Any) -> list[Any]:
 
 
 def _route(
-    transport: DeviceTransport, me: int, outgoing: dict[int, Any], incoming: dict[int, Any]
+    transport: MPITransport, me: int, outgoing: dict[int, Any], incoming: dict[int, Any]
 ) -> None:
     """Send and receive the arrays, which are keyed by rank. This rank's own is copied."""
     if me in outgoing and me in incoming:
@@ -49,25 +33,16 @@ def _route(
     transport.transfer(sends, receives)
 
 
-def _reduce_blocks(xp: Any, transport: DeviceTransport, site: CallSite, blocks: list[Any]) -> Any:
+def _reduce_blocks(xp: Any, transport: MPITransport, site: CallSite, blocks: list[Any]) -> Any:
     """Reduce-scatter: send block r to rank r, and return the reduction of what arrives here."""
     terms = xp.empty((site.size, *blocks[site.rank].shape), blocks[0].dtype)
     rows = _cut(terms, [1] * site.size)
     _route(transport, site.rank, dict(enumerate(blocks)), dict(enumerate(rows)))
-    combine = getattr(xp, _UFUNCS.get(site.exchange.reduce_op, "add"))
-    return functools.reduce(combine, terms)
+    return combine(xp, site.exchange.reduce_op, list(terms))
 
 
-def has_device_algorithm(exchange: Exchange) -> bool:
-    """Whether :func:`run_direct` can run it. Any other exchange is staged through the host."""
-    collective = exchange.collective
-    if collective.reduces:
-        return collective.flow in (Flow.ALL_TO_ALL, Flow.ALL_TO_ROOT)
-    return exchange.kind != Kind.REDISTRIBUTE
-
-
-def run_direct(
-    xp: Any, transport: DeviceTransport, site: CallSite, x: Any, sizes: np.ndarray | None
+def run_by_transfers(
+    xp: Any, transport: MPITransport, site: CallSite, x: Any, sizes: np.ndarray | None
 ) -> Any:
     """Run a collective on one array without a copy to the host, and return the result.
 
@@ -86,10 +61,6 @@ def run_direct(
     def rows(sender: int, receiver: int) -> int:
         return 1 if sizes is None else sizes[sender * sender_stride + receiver * receiver_stride]
 
-    dtype = x.dtype
-    x = xp.asarray(x, np.float32 if exchange.needs_widening(dtype) else dtype, order="C")
-    if exchange.is_float16:
-        x = x.view("float16")
     out = xp.zeros(site.result_shape(x.shape, sizes), x.dtype)
     receivers = [rank for rank in everyone if me in senders_to(rank)]
     if collective.splits:
@@ -104,15 +75,10 @@ def run_direct(
         _route(transport, me, outgoing, {rank: places[rank] for rank in senders_to(me)})
     elif collective.splits:
         out[...] = _reduce_blocks(xp, transport, site, blocks).reshape(out.shape)
-    else:
-        is_sum = exchange.reduce_op in (ReduceOp.SUM, ReduceOp.MEAN)
-        done = exchange.kind == Kind.ALL_REDUCE and is_sum and transport.sum(x, out)
-        if not done:  # Each rank reduces one slice, and sends it to all that get the result.
-            slices = even_sizes(x.size, site.size)
-            mine = _reduce_blocks(xp, transport, site, _cut(x.reshape(-1), slices))
-            places = _cut(out.reshape(-1), slices)
-            incoming = {rank: places[rank] for rank in senders_to(me)}
-            _route(transport, me, dict.fromkeys(receivers, mine), incoming)
-    if exchange.reduce_op == ReduceOp.MEAN:
-        out /= site.size
-    return out.view(dtype) if exchange.is_float16 else out.astype(dtype, copy=False)
+    else:  # Each rank reduces one slice, and sends it to all that get the result.
+        slices = even_sizes(x.size, site.size)
+        mine = _reduce_blocks(xp, transport, site, _cut(x.reshape(-1), slices))
+        places = _cut(out.reshape(-1), slices)
+        incoming = {rank: places[rank] for rank in senders_to(me)}
+        _route(transport, me, dict.fromkeys(receivers, mine), incoming)
+    return out

@@ -6,7 +6,10 @@ from typing import Any
 
 from channel._core.errors import PlatoonError
 from channel._core.pieces import pieces
-from channel._gpu.algorithms import Transfers
+
+Transfers = Sequence[tuple[int, Any]]  #: Pairs of a rank of the group and a contiguous array.
+
+_TAG = 0  #: The handler's notices have tag 1 on the same communicator.
 
 
 class MPITransport:
@@ -25,13 +28,14 @@ class MPITransport:
         self._synchronize = synchronize
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
+        """Do all of these sends and receives, and wait for them."""
         self._synchronize()
         pending = []
         for start, transfers in ((self._comm.Irecv, receives), (self._comm.Isend, sends)):
             for rank, x in transfers:
                 peer = self._ranks[rank]
                 # MPI keeps the order of messages between two ranks, so the pieces pair up.
-                pending += [(peer, start(piece, peer)) for piece in pieces(x)]
+                pending += [(peer, start(piece, peer, _TAG)) for piece in pieces(x)]
         deadline = time.monotonic() + self._timeout
         for peer, request in pending:
             while not request.Test():
@@ -39,6 +43,3 @@ class MPITransport:
                     raise PlatoonError(
                         f"rank {self._comm.rank} has waited past PLATOON_TIMEOUT for rank {peer}."
                     )
-
-    def sum(self, x: Any, out: Any) -> bool:
-        return False

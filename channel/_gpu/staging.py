@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from channel._devices.arrays import cupy
 def synchronize() -> None:
     """Wait for all work on CuPy's current stream."""
     cupy().cuda.get_current_stream().synchronize()
+
+
+def borrow_stream(handle: int) -> Any:
+    """Wrap another library's CUDA stream for CuPy. CuPy 14 deprecates ``ExternalStream``."""
+    streams = cupy().cuda
+    if hasattr(streams.Stream, "from_external"):
+        return streams.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    return streams.ExternalStream(handle)
 
 
 def pinned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -1,173 +1,137 @@
-"""Choosing a group's transport for CuPy arrays, and running an exchange on it.
-
-All work goes onto CuPy's current stream.
-"""
+"""Choosing a group's transport for arrays on GPUs, which all its ranks do together."""
 
 import ctypes
-import functools
-import importlib
-import json
 import os
+import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import asdict, dataclass
 
-import numpy as np
-
-from channel._core.abi import NOBODY, Phase
 from channel._core.errors import PlatoonError
-from channel._core.exchange import Exchange, Purpose
-from channel._core.frames import Route
+from channel._core.exchange import Exchange
 from channel._core.kinds import Kind
-from channel._devices.arrays import cupy
-from channel._gpu.algorithms import DeviceTransport, has_device_algorithm, run_direct
+from channel._gpu import libraries
+from channel._gpu.abi import Mover
+from channel._gpu.agreement import first_problem, gather_values
 from channel._gpu.cuda_mpi import MPITransport
-from channel._gpu.nccl import NCCLTransport
-from channel._gpu.staging import pinned, synchronize, to_device, to_host
-from channel._runtime.callsites import COUNTERS, CallSite
-from channel._runtime.dispatch import run_collective, run_message, sizes_of_each
+from channel._gpu.handler import handler_problem, load_handler
+from channel._gpu.links import Link, link_of
+from channel._gpu.nccl import NCCLUnusable, open_communicator
+from channel._gpu.staging import synchronize
+from channel._gpu.watchdog import get_gpu_watchdog
+from channel._runtime.callsites import CallSite
 from channel._runtime.runtime import get_runtime
 
 NCCL, MPI, STAGING = "NCCL", "CUDA-aware MPI", "staging"
 _SETTINGS = {"nccl": NCCL, "mpi": MPI, "staging": STAGING}
 
-#: For each group's ranks, the name of its transport and the transport, which is None for staging.
-_chosen: dict[tuple[int, ...], tuple[str, DeviceTransport | None]] = {}
+_has_warned = False
 
 
-def choose_transport(facts: Sequence[dict[str, Any]]) -> str:
+@dataclass(frozen=True)
+class Facts:
+    """What one rank brings to the choice."""
+
+    gpu: str  #: Equal on two ranks if NCCL would say that they share a GPU.
+    nccl_problem: str = ""
+    has_cuda_mpi: bool = False
+    wanted: str = "auto"  #: Its ``PLATOON_GPU_TRANSPORT``.
+
+
+def choose_transport(facts: Sequence[Facts], nccl_problem: str = "") -> str:
     """Return the name of the best transport that all ranks can use, or the one that the user set.
 
-    ``facts`` has each rank's :func:`_own_facts`. All ranks have the same list, so they choose the
-    same. The order of preference is NCCL, a CUDA-aware MPI, and staging through the host.
+    The order of preference is NCCL, a CUDA-aware MPI, and staging through the host.
     """
     possible = [STAGING]
-    if all(fact["mpi"] for fact in facts):
+    if all(fact.has_cuda_mpi for fact in facts):
         possible.insert(0, MPI)
-    gpus = {fact["gpu"] for fact in facts}
-    if all(fact["nccl"] for fact in facts) and len(gpus) == len(facts):  # It refuses a shared GPU.
+    if _share_a_gpu(facts):
+        nccl_problem = "some of them share a GPU"
+    if not nccl_problem:
         possible.insert(0, NCCL)
-    wanted = next((fact["wanted"] for fact in facts if fact["wanted"] != "auto"), "auto")
+    wanted = _wanted(facts)
     if wanted != "auto" and _SETTINGS.get(wanted) not in possible:
+        reason = f" NCCL is ruled out because {nccl_problem}." if wanted == "nccl" else ""
         raise PlatoonError(
-            f"PLATOON_GPU_TRANSPORT is {wanted!r}, but these ranks can use: {', '.join(possible)}."
+            f"PLATOON_GPU_TRANSPORT is {wanted!r}, but these ranks can use: "
+            f"{', '.join(possible)}.{reason}"
         )
     return _SETTINGS.get(wanted, possible[0])
 
 
-def _setup_site(site: CallSite, kind: Kind) -> CallSite:
-    """A host collective on the same group, for choosing and starting its transport."""
-    exchange = Exchange(
-        kind,
-        ranks=site.exchange.ranks,
-        purpose=Purpose.GPU_SETUP,
-        label="the choice of a GPU transport (all ranks' arrays must be on GPUs)",
-        where=site.exchange.where,
-    )
-    return CallSite(exchange)
+def _wanted(facts: Sequence[Facts]) -> str:
+    return next((fact.wanted for fact in facts if fact.wanted != "auto"), "auto")
 
 
-def _own_facts() -> dict[str, Any]:
-    """Describe this rank: its GPU, whether it has NCCL or a CUDA-aware MPI, and its setting."""
+def _share_a_gpu(facts: Sequence[Facts]) -> bool:
+    return len({fact.gpu for fact in facts}) < len(facts)
+
+
+def _has_cuda_mpi() -> bool:
+    mpi = get_runtime().mpi
+    query = mpi and getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query() == 1)
+
+
+def _own_facts(size: int) -> Facts:
     runtime = get_runtime()
-    try:
-        has_nccl = bool(importlib.import_module("cupy.cuda.nccl").available)
-    except ImportError:
-        has_nccl = False
-    query = None
-    if runtime.mpi:
-        query = getattr(ctypes.CDLL(runtime.mpi.__file__), "MPIX_Query_cuda_support", None)
-    return {
-        "gpu": f"{runtime.topology.hosts[runtime.topology.rank]} {cupy().cuda.Device().pci_bus_id}",
-        "nccl": has_nccl,
-        "mpi": bool(query and query() == 1),
-        "wanted": os.environ.get("PLATOON_GPU_TRANSPORT", "").strip().lower() or "auto",
-    }
-
-
-def borrow_stream(handle: int) -> Any:
-    """Wrap another library's CUDA stream for CuPy. CuPy 14 deprecates ``ExternalStream``."""
-    streams = cupy().cuda
-    if hasattr(streams.Stream, "from_external"):
-        return streams.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-    return streams.ExternalStream(handle)
-
-
-def group_transport(site: CallSite) -> tuple[str, DeviceTransport | None]:
-    """The group's transport. Its ranks choose it together, when they first need it."""
-    if site.ranks not in _chosen:
-        mine = np.frombuffer(json.dumps(_own_facts()).encode().ljust(512), np.uint8)
-        (table,) = run_collective(_setup_site(site, Kind.ALL_GATHER), [mine])
-        name = choose_transport([json.loads(row.tobytes()) for row in table])
-        transport: DeviceTransport | None = None
-        if name == NCCL:
-            transport = NCCLTransport(_setup_site(site, Kind.BROADCAST))
-        elif name == MPI:
-            runtime = get_runtime()
-            comm = runtime.topology.comms.gpu
-            transport = MPITransport(comm, site.ranks, runtime.settings.timeout, synchronize)
-        _chosen[site.ranks] = name, transport
-    return _chosen[site.ranks]
-
-
-@functools.lru_cache(maxsize=1024)
-def header_site(site: CallSite) -> CallSite:
-    """Return a call site on which the ranks compare an exchange's headers but move no data.
-
-    It is called with empty host arrays: the device arrays' shapes with a last axis of length 0.
-    """
-    exchange = site.exchange
-    label = f"{exchange.title} [on GPU]"
-    return site.stand_in(
-        replace(exchange, purpose=Purpose.GPU_HEADER, serves=exchange.signature, label=label)
+    problem = handler_problem()
+    if size > 1 and not problem:  # In a group of one, the handler only copies.
+        if libraries.nccl() is None:
+            problem = "NCCL is not installed"
+        elif not runtime.has_threads:
+            problem = "MPI was started without MPI_THREAD_MULTIPLE, which NCCL's watchdog needs"
+    host = os.environ.get("NCCL_HOSTID") or runtime.topology.hosts[runtime.topology.rank]
+    return Facts(
+        gpu=f"{host} {libraries.bus_id()}",
+        nccl_problem=problem,
+        has_cuda_mpi=_has_cuda_mpi(),
+        wanted=os.environ.get("PLATOON_GPU_TRANSPORT", "").strip().lower() or "auto",
     )
 
 
-def run_checked(
-    xp: Any,
-    transport: DeviceTransport,
-    site: CallSite,
-    arrays: Sequence[Any],
-    sizes: Sequence[np.ndarray] | None,
-) -> list[Any]:
-    """Compare headers on the host, which also finds ended ranks, and then move the data."""
-    headers = header_site(site)
-    run_collective(headers, [np.empty((*x.shape, 0), x.dtype) for x in arrays], sizes)
-    COUNTERS[headers.exchange.title].bytes += sum(x.nbytes for x in arrays)
-    rows = sizes_of_each(arrays, sizes)
-    return [run_direct(xp, transport, site, x, each) for x, each in zip(arrays, rows, strict=True)]
+def connect(site: CallSite) -> None:
+    """Choose and start the transport of a site's group. All its ranks must call this at once."""
+    link = link_of(site.ranks)
+    facts = [Facts(**each) for each in gather_values(site, asdict(_own_facts(site.size)))]
+    problem = first_problem(site, [fact.nccl_problem for fact in facts])
+    transport = choose_transport(facts, problem)
+    if transport == NCCL and site.size > 1:
+        try:
+            _start_nccl(site, link)
+        except NCCLUnusable as error:
+            problem = str(error)
+            transport = choose_transport(facts, problem)
+    if transport == MPI and site.size > 1:
+        runtime = get_runtime()
+        comm, timeout = runtime.topology.comms.gpu, runtime.settings.timeout
+        link.mpi = MPITransport(comm, site.ranks, timeout, synchronize)
+    link.transport = transport
+    link.record.mover = Mover.HANDLER if transport == NCCL else Mover.PYTHON
+    if problem and _wanted(facts) == "auto" and not _share_a_gpu(facts):
+        _warn_once(site, f"Arrays on GPUs go by {transport}, and not by NCCL: {problem}.")
 
 
-def run_cuda_collective(
-    site: CallSite,
-    arrays: Sequence[Any],
-    sizes: Sequence[np.ndarray] | None = None,
-    phase: Phase = Phase.WHOLE,
-) -> list[Any]:
-    """Like ``run_collective``. A start must not wait, so it is always staged through the host."""
-    direct = phase == Phase.WHOLE and has_device_algorithm(site.exchange)
-    transport = group_transport(site)[1] if direct else None
-    if transport is not None:
-        return run_checked(cupy(), transport, site, arrays, sizes)
-    hosts = to_host(arrays, with_data=phase != Phase.WAIT)
-    if phase == Phase.START:
-        run_collective(site, hosts, sizes, phase=phase)
-        return []
-    rows = sizes_of_each(arrays, sizes)
-    out = [
-        pinned(site.result_shape(x.shape, each), x.dtype)
-        for x, each in zip(hosts, rows, strict=True)
-    ]
-    return to_device(run_collective(site, hosts, sizes, out, phase))
+def _start_nccl(site: CallSite, link: Link) -> None:
+    handler = load_handler()
+    assert handler is not None
+    link.record.communicator = open_communicator(site, handler)
+    link.record.notice_comm = get_runtime().topology.comms.gpu.handle
+    get_gpu_watchdog().watch(link, handler)
 
 
-def run_cuda_message(
-    site: CallSite, arrays: Sequence[Any], route: Route, *, receives: bool, dynamic: bool = False
-) -> tuple[list[Any], Route]:
-    """Like ``run_message``. It is always staged: NCCL has no tags, and its sends wait."""
-    hosts = to_host(arrays, with_data=route.dest != NOBODY)
-    results, route = run_message(site, hosts, route, receives=receives, dynamic=dynamic)
-    if not receives:
-        return list(arrays), route
-    return to_device(results), route
+def _warn_once(site: CallSite, text: str) -> None:
+    """The group's first rank speaks for all of them."""
+    global _has_warned
+    if site.rank == 0 and not _has_warned:
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
+    _has_warned = True
+
+
+def transport_name(ranks: tuple[int, ...]) -> str:
+    """The name of a group's transport. If it has none yet, all its ranks must call this."""
+    link = link_of(ranks)
+    if not link.transport:
+        synchronize()  # That makes the GPU's context current on this thread.
+        connect(CallSite(Exchange(Kind.BARRIER, ranks=ranks)))
+    return link.transport

@@ -1,7 +1,7 @@
 """Exchanges inside a jitted JAX function. A token, as an operand and a result, orders them.
 
-On the CPU each is a native custom call. On a GPU it is a callback that hands XLA's
-buffers, on XLA's stream, to CuPy.
+On the CPU each is a custom call to the native transports. :mod:`channel._link.xla_gpu` has those on
+a GPU.
 
 JAX may have no 64-bit integers, so each word of a route or a frame is passed as two 32-bit halves.
 """
@@ -9,7 +9,6 @@ JAX may have no 64-bit integers, so each word of a route or a frame is passed as
 import contextlib
 import ctypes
 import functools
-import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,8 +22,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from channel._core.abi import Phase
 from channel._core.frames import Route, frame_words
 from channel._core.kinds import Kind
-from channel._devices.arrays import cupy
 from channel._diagnostics.events import LAST_ERROR
+from channel._gpu.watchdog import raise_if_failed
+from channel._link import xla_gpu
 from channel._link.xla_abi_check import is_known_layout
 from channel._runtime.abort import WAITING_FOR_XLA
 from channel._runtime.callsites import CallSite
@@ -75,7 +75,9 @@ def raising_our_errors(function: Callable[..., Any]) -> Callable[..., Any]:
         LAST_ERROR.clear()
         WAITING_FOR_XLA.append(function)
         try:
-            return jax.block_until_ready(function(*arguments))
+            results = jax.block_until_ready(function(*arguments))
+            raise_if_failed()
+            return results
         except Exception:
             if not LAST_ERROR:
                 raise
@@ -103,20 +105,37 @@ def exchange(
     Without ``returns`` there are no results, as for a start or a send. ``route`` is for the
     derivative of a message, which follows the route that the message took.
     """
-    is_message = site.exchange.kind == Kind.MESSAGE
-    all_sizes = sizes_of_each(arrays, sizes)
     dtypes = [x.dtype for x in arrays]
     arrays = [x.astype(np.float32) if site.exchange.needs_widening(x.dtype) else x for x in arrays]
+    if site.exchange.kind == Kind.MESSAGE:
+        check_message_size(arrays)
+    trace = xla_gpu.exchange if xla_gpu.is_on_gpu() else _exchange_on_cpu
+    token, results, route_taken = trace(site, phase, token, arrays, returns, sizes, route)
+    if returns:
+        results = [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+    return token, results, route_taken
+
+
+def _exchange_on_cpu(
+    site: CallSite,
+    phase: Phase,
+    token: Any,
+    arrays: Sequence[Any],
+    returns: bool,
+    sizes: Sequence[np.ndarray] | None,
+    route: Any,
+) -> tuple[Any, list[Any], Any]:
+    is_message = site.exchange.kind == Kind.MESSAGE
+    all_sizes = sizes_of_each(arrays, sizes)
     outputs = []
     if returns:
         for x, each in zip(arrays, all_sizes, strict=True):
             outputs.append(jax.ShapeDtypeStruct(site.result_shape(x.shape, each), x.dtype))
     types = [_TOKEN, *outputs]
     if is_message:
-        check_message_size(arrays)
         types.append(_ROUTE)
     inputs = [token, *arrays] if route is None else [token, *arrays, route]
-    if jax.default_backend() == "cpu" and _has_native_call():
+    if _has_native_call():
         site.keepalive.append(all_sizes)  # The frame points to them.
         operands = [operand(site, x, each) for x, each in zip(arrays, all_sizes, strict=True)]
         frame = frame_words(
@@ -130,8 +149,6 @@ def exchange(
         run = functools.partial(_in_python, site, phase, len(arrays), returns, sizes)
         token, *results = buffer_callback(run, types, has_side_effect=True)(*inputs)
     route_taken = results.pop() if is_message else None
-    if returns:
-        results = [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
     return token, results, route_taken
 
 
@@ -146,42 +163,30 @@ def _in_python(
     token: Any,
     *buffers: Any,
 ) -> None:
-    """Run an exchange as a callback of XLA: on a GPU, or where the native handler cannot be used.
+    """Run an exchange as a callback of XLA, where the native handler cannot be used.
 
     ``buffers`` are the ``count`` input arrays, and then a route if there is one. ``out`` has the
     buffers for the token, the results and a message's route.
     """
-    xp: Any = np
-    collective: Any = run_collective
-    message: Any = run_message
-    stream: Any = contextlib.nullcontext()
-    if jax.default_backend() != "cpu":
-        cuda = importlib.import_module("channel._gpu.transport")
-        xp, collective, message = cupy(), cuda.run_cuda_collective, cuda.run_cuda_message
-        stream = cuda.borrow_stream(context.stream)
     try:
-        with stream:
-            arrays = [xp.asarray(buffer) for buffer in buffers]
-            kind = site.exchange.kind
-            if kind == Kind.MESSAGE:
-                route = Route(site.exchange.dest, site.exchange.source)
-                if len(arrays) > count:
-                    halves = np.array(arrays.pop().tolist(), np.int32)
-                    route = Route(*halves.view(np.int64).tolist())
-                results, route = message(site, arrays, route, receives=returns)
-                results = list(results) if returns else []
-                results.append(xp.asarray(np.array(route, np.int64).view(np.int32)))
-            elif kind in (Kind.REPLICATE, Kind.BARRIER):
-                results = []
-                if not site.record.compared:
-                    hosts = [x if xp is np else x.get() for x in arrays]
-                    run_collective(site, hosts, out=hosts, phase=phase)
-            else:
-                results = collective(site, arrays, sizes, phase=phase)
-                if not returns:
-                    results = []
-            for buffer, result in zip(out[1:], results, strict=True):
-                xp.asarray(buffer)[...] = result
+        arrays = [np.asarray(buffer) for buffer in buffers]
+        kind = site.exchange.kind
+        results = []
+        if kind == Kind.MESSAGE:
+            route = Route(site.exchange.dest, site.exchange.source)
+            if len(arrays) > count:
+                route = Route(*arrays.pop().view(np.int64).tolist())
+            received, route = run_message(site, arrays, route, receives=returns)
+            results = received if returns else []
+            results.append(np.array(route, np.int64).view(np.int32))
+        elif kind in (Kind.REPLICATE, Kind.BARRIER):
+            if not site.record.compared:
+                run_collective(site, arrays, out=arrays, phase=phase)
+        else:
+            received = run_collective(site, arrays, sizes, phase=phase)
+            results = received if returns else []
+        for buffer, result in zip(out[1:], results, strict=True):
+            np.asarray(buffer)[...] = result
     except BaseException as error:
         LAST_ERROR[:] = [error]
         raise

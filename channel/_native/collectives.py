@@ -20,7 +20,7 @@ from channel._core.abi import (
     Team,
 )
 from channel._core.frames import SHAPE_PREFIX
-from channel._core.kinds import FLOWS, Flow, Kind, ReduceOp
+from channel._core.kinds import FLOWS, Flow, Kind, ReduceOp, reduction_identity
 from channel._native.mpi.collectives import (
     OVERWRITE,
     binomial_tree,
@@ -282,12 +282,7 @@ def across_nodes(ctx: CommContext, team: Team, site: CallSite, frame: Frame, red
 
 def _identity_bytes(dtype: np.dtype, reduce_op: ReduceOp) -> np.ndarray:
     """A tile of the value that a reduction of no terms gives."""
-    lowest, highest = -np.inf, np.inf
-    if dtype.kind in "iu":
-        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
-    elif dtype.kind == "b":
-        lowest, highest = False, True
-    value = {ReduceOp.PROD: 1, ReduceOp.MAX: lowest, ReduceOp.MIN: highest}.get(reduce_op, 0)
+    value = reduction_identity(dtype, reduce_op)
     return np.full(_TILE_BYTES // dtype.itemsize, value, dtype).view(np.uint8)
 
 

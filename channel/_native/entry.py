@@ -60,7 +60,7 @@ def run(site: CallSite, frame: Frame, phase: int) -> int:
         return _tell(Event.BUSY, site, frame)
     ctx = as_context(state.foreground)
     if site.kind == Kind.MESSAGE:
-        status = message(ctx, site, frame, phase == Phase.PROBE)
+        status = message(ctx, site, frame, phase if phase >= Phase.PROBE else 0)
     elif phase == Phase.WHOLE:
         status = collective(ctx, site, frame)
     elif phase == Phase.START:

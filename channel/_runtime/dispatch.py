@@ -31,7 +31,7 @@ def sizes_of_each(arrays: Sequence[Any], sizes: Sequence[Any] | None) -> list[np
     """Each array's sizes in the form that native code reads; None where all blocks are equal."""
     if not sizes:
         return [None] * len(arrays)
-    return [np.ascontiguousarray(each, np.int64) for each in sizes]
+    return [each if each is None else np.ascontiguousarray(each, np.int64) for each in sizes]
 
 
 def operand(
@@ -46,7 +46,7 @@ def operand(
 def run_collective(
     site: CallSite,
     arrays: Sequence[np.ndarray],
-    sizes: Sequence[np.ndarray] | None = None,
+    sizes: Sequence[np.ndarray | None] | None = None,
     out: Sequence[np.ndarray] | None = None,
     phase: Phase = Phase.WHOLE,
 ) -> list[np.ndarray]:
@@ -82,7 +82,7 @@ def run_collective(
 def _run_widened(
     site: CallSite,
     arrays: Sequence[np.ndarray],
-    sizes: Sequence[np.ndarray] | None,
+    sizes: Sequence[np.ndarray | None] | None,
     out: Sequence[np.ndarray] | None,
     phase: Phase,
 ) -> list[np.ndarray]:

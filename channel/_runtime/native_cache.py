@@ -1,4 +1,4 @@
-"""The cache of the compiled transports: one file for each version of the code and each processor.
+"""The cache of compiled code: one file for each version of the code and each processor.
 
 A file is its own SHA-256, followed by the object code. It is replaced in one step and never
 changed, so reading it needs no lock, and a damaged one counts as missing.
@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -33,18 +33,25 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _HEARTBEAT_SECONDS = 1
 _PATIENCE_SECONDS = 5  #: For the next heartbeat.
 
+#: Returns the code. While it works, it calls its argument about once a second.
+Compile = Callable[[Callable[[], None]], bytes]
+
 
 def object_code() -> bytes:
-    """The native library for this machine, from the first folder that has it or can take it."""
-    name = f"transports-{DIGEST}-{digest(describe_processor()):x}"
+    """The native transports for this machine."""
+    return cached_code(f"transports-{DIGEST}-{digest(describe_processor()):x}", _compile)
+
+
+def cached_code(name: str, compile_code: Compile) -> bytes:
+    """The code of that name, from the first folder that has it or can take it."""
     for path in _paths(name):
         if code := _read(path):
             return code
     for path in _paths(name):
         with contextlib.suppress(OSError):  # This folder cannot be written to.
             path.parent.mkdir(parents=True, exist_ok=True)
-            return _compile_once_on_this_host(path)
-    return _compile(lambda: None)
+            return _compile_once_on_this_host(path, compile_code)
+    return compile_code(lambda: None)
 
 
 def _paths(name: str) -> Iterator[Path]:
@@ -73,7 +80,7 @@ def _write(path: Path, code: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _compile_once_on_this_host(path: Path) -> bytes:
+def _compile_once_on_this_host(path: Path, compile_code: Compile) -> bytes:
     import filelock  # A warm start has no use for it, and it imports asyncio.
 
     # The host's name keeps hosts with a shared home apart: not all such file systems can lock.
@@ -82,7 +89,7 @@ def _compile_once_on_this_host(path: Path) -> bytes:
     while not (code := _read(path)):
         try:
             with filelock.FileLock(lock_file).acquire(timeout=0.2):
-                code = _read(path) or _compile(lock_file.touch)
+                code = _read(path) or compile_code(lock_file.touch)
                 _write(path, code)
                 return code
         except filelock.Timeout:
@@ -92,6 +99,23 @@ def _compile_once_on_this_host(path: Path) -> bytes:
             if time.monotonic() - heard_at > _PATIENCE_SECONDS:
                 lock_file, heard_at = next(locks), time.monotonic()
     return code
+
+
+def run_builder(
+    command: Sequence[str],
+    heartbeat: Callable[[], None],
+    variables: Mapping[str, str] | None = None,
+) -> int:
+    """Run a compiler, keep up the heartbeat, and return its exit code."""
+    with subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL) as builder:
+        try:
+            while builder.returncode is None:
+                heartbeat()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    builder.wait(_HEARTBEAT_SECONDS)
+        finally:
+            builder.kill()
+    return builder.returncode
 
 
 def _compile(heartbeat: Callable[[], None]) -> bytes:
@@ -104,17 +128,9 @@ def _compile(heartbeat: Callable[[], None]) -> bytes:
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
     with tempfile.NamedTemporaryFile(prefix="platoon-") as output:
         command = [sys.executable, "-P", "-m", "channel._native.build", output.name, DIGEST]
-        with subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL) as builder:
-            try:
-                while builder.returncode is None:
-                    heartbeat()
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        builder.wait(_HEARTBEAT_SECONDS)
-            finally:
-                builder.kill()
-        if builder.returncode:
+        if exit_code := run_builder(command, heartbeat, variables):
             raise PlatoonError(
                 f"Compiling the transports failed on {socket.gethostname()}, with exit code "
-                f"{builder.returncode}. The compiler's own message is above."
+                f"{exit_code}. The compiler's own message is above."
             )
         return output.read()

@@ -99,7 +99,7 @@ class Runtime:
         self._background_teams: set[Team] = set()
         self.stacks: Stacks | None = None
         if self.mpi is not None and self.topology.comms.control.allreduce(
-            self._has_threads, self.mpi.LAND
+            self.has_threads, self.mpi.LAND
         ):
             self.stacks = Stacks(self.mpi, self.topology.comms.control)
         atexit.register(self._leave)
@@ -107,11 +107,11 @@ class Runtime:
         STATE.ready = 1
 
     @property
-    def _has_threads(self) -> bool:
+    def has_threads(self) -> bool:
         return self.mpi is None or self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE
 
     def _need_threads(self, what: str) -> None:
-        if not self._has_threads:
+        if not self.has_threads:
             raise PlatoonError(
                 f"{what} need MPI_THREAD_MULTIPLE, which mpi4py asks for by default."
             )

@@ -9,9 +9,6 @@ import time
 import numpy as np
 
 from channel._core.errors import PlatoonError
-from channel._core.exchange import Exchange
-from channel._core.kinds import Kind
-from channel._runtime.callsites import CallSite
 from channel._runtime.mpi import load_mpi
 from channel._worker import Worker
 
@@ -40,9 +37,9 @@ def _device_transport(worker: Worker) -> str:
         return "staging through the host, as not every rank has a CUDA device"
     if not worker.all_reduce(importlib.util.find_spec("cupy") is not None, "min"):
         return "none: CuPy is not installed"
-    from channel._gpu.transport import group_transport
+    from channel._gpu.transport import transport_name
 
-    return group_transport(CallSite(Exchange(Kind.BARRIER)))[0]
+    return transport_name(tuple(range(worker.global_size)))
 
 
 def _main() -> None:

@@ -17,7 +17,7 @@ import time
 from itertools import count
 
 from channel._core.environment import STARTED_VARIABLE, WORLD_VARIABLE
-from channel._devices.names import binding, visible_gpus
+from channel._devices.names import SOME_WITHOUT_GPU_VARIABLE, binding, visible_gpus
 
 from . import _protocol, _remote, _runner
 from ._gpus import restore_visible_gpus
@@ -103,6 +103,8 @@ class _Supervisor:
         if device := devices[neighbours.index(rank)]:
             shared = devices.count(device) > 1
             environ.update(binding(device, shared=shared))
+            all_cuda = all(each and each.startswith("cuda") for each in devices)
+            environ[SOME_WITHOUT_GPU_VARIABLE] = "" if all_cuda else "1"
         return environ
 
     def _start_script(self, streams: list[int]) -> int:

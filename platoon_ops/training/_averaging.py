@@ -1,7 +1,6 @@
 """Averaging gradients over ranks, and adding them up over batches."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from channel import Group
-from channel.extend import DEVICE_VARIABLE, spans_hosts
+from channel.extend import all_on_gpus, spans_hosts
 from platoon_ops._checks.gradients import note_average, note_sum_of
 from platoon_ops.ops.nonblocking import start_all_reduce, wait
 from platoon_ops.ops.numba_op import NumbaOp
@@ -83,10 +82,10 @@ def _average_in_buckets(
 def _should_overlap() -> bool:
     """Whether to overlap communication with the backward pass, if the user does not say.
 
-    It pays only between hosts, and not on GPUs: a non-blocking collective is staged through host
-    memory, while a blocking one can use NCCL.
+    It pays between hosts, and on GPUs, where a started collective has a stream of its own. Within
+    one host's processors, it would only take the cores from the computation.
     """
-    return spans_hosts() and not os.environ.get(DEVICE_VARIABLE, "").startswith("cuda")
+    return spans_hosts() or all_on_gpus()
 
 
 def _scaled(gradient: Variable, weight: Variable, factor: Variable) -> Variable:
@@ -124,7 +123,8 @@ def average_gradients(
         With ``overlap`` and no compressor, gradients are sent in buckets of at least this size.
     overlap : bool, optional
         Send each bucket while the backward pass goes on. This is the default if the job has
-        several hosts and no GPUs; within one host, a single in-place all-reduce is faster.
+        several hosts, or if all ranks have GPUs. On one host's processors, a single in-place
+        all-reduce is faster.
 
     Returns
     -------

@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.world(3, marks=pytest.mark.core),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
 ]
 
 TOTAL = N * (N + 1) / 2

@@ -21,6 +21,7 @@ pytestmark = [
     pytest.mark.linkers("python"),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
 ]
 
 

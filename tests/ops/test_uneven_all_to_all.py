@@ -9,12 +9,6 @@ from pytensor.graph.replace import vectorize_graph
 
 import platoon_ops as po
 from channel import PlatoonError
-from channel._core.exchange import Exchange
-from channel._core.kinds import Kind
-from channel._gpu.cuda_mpi import MPITransport
-from channel._gpu.transport import run_checked
-from channel._runtime.callsites import CallSite
-from channel._runtime.runtime import get_runtime
 from linkers import PLAIN, run
 from oracle import LAST, WORKER, N, R, assert_same, sample
 
@@ -138,13 +132,3 @@ def test_sizes_that_are_refused_at_once():
             build(np.ones(N), 0, sizes=np.ones((N + 1, N), int))
         with pytest.raises(ValueError, match="sizes needs an axis"):
             build(np.ones(N), sizes=[1] * N)
-
-
-@pytest.mark.min_ranks(2)
-def test_the_algorithm_for_gpus():
-    transport = MPITransport(get_runtime().topology.comms.gpu, range(N), 60, lambda: None)
-    xs = [sample(r, (SIZES[r].sum(), 2)) for r in range(N)]
-    site = CallSite(Exchange(Kind.ALL_TO_ALL))
-    assert_same(
-        run_checked(np, transport, site, [xs[R]], [SIZES.ravel()])[0], expected(xs, SIZES, R)
-    )

@@ -91,6 +91,8 @@ def test_installed_package_runs_a_job(package, source, tmp_path):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     run(python, "-m", "pip", "install", "--ignore-installed", *offline, package(source))
     shutil.rmtree(source)
+    (installed,) = folder.glob("lib/*/site-packages/channel/_gpu/cxx")
+    assert sorted(os.listdir(installed)) == sorted(os.listdir(ROOT / "channel/_gpu/cxx"))
     if package is git_url:  # The same files, so one job is enough.
         run(folder / "bin" / "platoon-launcher", "--help", cwd=tmp_path)
         run(python, "-I", "-c", "import platoon_ops.parallel, platoon_ops.training", cwd=tmp_path)

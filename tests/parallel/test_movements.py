@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.world(6),
     pytest.mark.linkers("plain"),
     pytest.mark.world(2, linkers=["jax"]),
-    pytest.mark.world(3, jax_callbacks=True, linkers=["jax"]),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"]),
 ]
 
 SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 4)))

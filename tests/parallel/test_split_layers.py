@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.world(1),
     pytest.mark.world(3, node_size=2, marks=pytest.mark.extended),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
-    pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
 ]
 
 SEEDS = range(int(os.environ.get("PLATOON_TEST_GRIDS", 4)))

@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.world(2, linkers=["numba"]),
     pytest.mark.world(2, linkers=["c"], marks=pytest.mark.extended),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
-    pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
 ]
 
 x, y = pt.dscalars("x", "y")

@@ -11,7 +11,7 @@ PLAIN = Mode("py", None)
 PYTHON = Mode(VMLinker(use_cloop=False, c_thunks=False), "fast_run").excluding("cxx_only", "fusion")
 MODES = {"plain": PLAIN, "python": PYTHON, "numba": "NUMBA", "c": "CVM", "jax": "JAX"}
 
-if os.environ.get("PLATOON_TEST_JAX_CALLBACKS"):  # The way of GPUs, and of unknown JAX releases.
+if os.environ.get("PLATOON_TEST_JAX_CALLBACKS"):  # The way of unknown JAX releases.
     importlib.import_module("channel._link.xla")._has_native_call = lambda: False
 
 

@@ -35,6 +35,9 @@ def environment(world, linker):
         env["PLATOON_NODE_SIZE"] = world.node_size
     if world.jax_callbacks:
         env["PLATOON_TEST_JAX_CALLBACKS"] = 1
+    if world.stand_in:
+        env["PLATOON_TEST_STAND_IN"] = 1
+        env["PLATOON_GPU_TRANSPORT"] = "nccl"  # So that falling back is an error.
     return env
 
 

@@ -7,6 +7,7 @@ The job's socket is in FOLDER.
 
 import faulthandler
 import gc
+import importlib
 import os
 import sys
 from multiprocessing.connection import Client
@@ -85,6 +86,8 @@ def main(folder, *arguments):
         "-pno:cacheprovider",
         f"--basetemp={Path(folder, f'rank{Worker().global_rank}')}",
     ]
+    if os.environ.get("PLATOON_TEST_STAND_IN"):
+        importlib.import_module("stand_in.install").install()
     return pytest.main([*options, *arguments], plugins=[Rank(os.path.join(folder, "socket"))])
 
 

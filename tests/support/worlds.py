@@ -28,7 +28,7 @@ DEFAULT_LINKERS = ("plain", "python")
 COMPILING_LINKERS = ("numba", "jax", "c")
 DEFAULT_TIMEOUT = 600
 MARKERS = [
-    "world(ranks, transport=, node_size=, hosts=, jax_callbacks=, linkers=, marks=): "
+    "world(ranks, transport=, node_size=, hosts=, jax_callbacks=, stand_in=, linkers=, marks=): "
     "run on all ranks of such a job; `marks` apply to the test on this world only",
     "linkers(*names): the linkers of the `mode` fixture, on worlds that name none",
     "min_ranks(count): leave out the worlds with fewer ranks",
@@ -44,7 +44,8 @@ class World(NamedTuple):
     transport: str | None = None  #: ``PLATOON_TRANSPORT``
     node_size: int | None = None  #: ``PLATOON_NODE_SIZE``
     hosts: int | None = None  #: Spread the ranks over this many network namespaces.
-    jax_callbacks: bool = False  #: Exchange through Python callbacks, as JAX does on a GPU.
+    jax_callbacks: bool = False  #: Exchange through Python callbacks, as an unknown JAX does.
+    stand_in: bool = False  #: Take the paths of a GPU, with the stand-in for CUDA and NCCL.
 
     def __str__(self):
         words = [
@@ -53,6 +54,7 @@ class World(NamedTuple):
             self.node_size and f"nodes_of_{self.node_size}",
             self.hosts and f"{self.hosts}hosts",
             self.jax_callbacks and "callbacks",
+            self.stand_in and "stand_in",
         ]
         return "-".join(word for word in words if word)
 

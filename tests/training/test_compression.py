@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.world(1),
     pytest.mark.world(2),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
-    pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
 ]
 
 

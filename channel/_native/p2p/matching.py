@@ -18,6 +18,7 @@ from channel._core.abi import (
     Envelope,
     Event,
     Frame,
+    Phase,
     Status,
     UnexpectedMessage,
 )
@@ -175,6 +176,9 @@ def take_unexpected(site: CallSite, frame: Frame, probing: int) -> int:
     for rank in range(team.size):
         if member(team, rank) == unexpected.sender:
             frame.source = rank
+    if probing == Phase.PEEK:
+        frame.received = envelope.purpose
+        return Status.OK.value
     fits = is_expected(envelope, site, frame, probing)
     if fits and probing:
         copy(shapes_of(frame), address(envelope) + _ENVELOPE_BYTES, frame.shape_words * WORD)
@@ -274,8 +278,8 @@ def message(ctx: CommContext, site: CallSite, frame: Frame, probing: int) -> int
     """Send to ``frame.dest`` and receive from ``frame.source``. Either may be ``NOBODY``.
 
     The two halves advance together, so ranks that send to each other cannot deadlock. A receive
-    from nobody gives zeros. A probe sends as usual, but of the incoming message it only reports the
-    sender and the shapes.
+    from nobody gives zeros. ``probing`` is 0, ``Phase.PROBE`` or ``Phase.PEEK``. A probe sends as
+    usual, but of the incoming message it only reports the sender, and the shapes or the purpose.
     """
     state = as_state(state_address())
     team = as_team(site.team)

@@ -11,7 +11,7 @@ import pytest
 
 from channel import PlatoonError
 from channel._devices.arrays import give_back, take_in
-from channel._gpu.transport import choose_transport
+from channel._gpu.transport import Facts, choose_transport
 from channel._link.xla_abi_check import is_known_layout
 from jobs import LAUNCHER, ROOT, Job, run_job, succeeded
 
@@ -96,6 +96,14 @@ def test_ranks_are_bound_within_the_visible_devices(tmp_path):
         ]
 
 
+@pytest.mark.parametrize(("second", "answer"), [("cuda1", "True"), ("cpu", "False")])
+def test_ranks_agree_on_whether_all_have_gpus(tmp_path, second, answer):
+    script = tmp_path / "job.py"
+    script.write_text("from channel.extend import all_on_gpus; print(all_on_gpus())")
+    job = Job([*LAUNCHER, "-n", 2, "-D", "cuda0", second, script], {"CUDA_VISIBLE_DEVICES": "4,7"})
+    assert succeeded(job).stdout.split() == [answer] * 2
+
+
 @pytest.mark.parametrize(
     ("visible", "words"), [("", "there is no device cuda0"), ("99", "finds no GPU")]
 )
@@ -110,13 +118,11 @@ def test_a_missing_device_is_an_error(tmp_path, visible, words):
 
 
 def test_the_choice_of_a_transport():
-    def choose(gpus, nccl=(True, True), mpi=(False, False), wanted=("auto", "auto")):
-        names = ("gpu", "nccl", "mpi", "wanted")
-        columns = zip(gpus, nccl, mpi, wanted, strict=True)
-        return choose_transport([dict(zip(names, row, strict=True)) for row in columns])
+    def choose(gpus, problem="", mpi=(False, False), wanted=("auto", "auto")):
+        return choose_transport(list(map(Facts, gpus, ("", problem), mpi, wanted)), problem)
 
     assert choose("ab") == "NCCL"
-    assert choose("aa") == choose("ab", nccl=(True, False), mpi=(False, True)) == "staging"
+    assert choose("aa") == choose("ab", "no NCCL", mpi=(False, True)) == "staging"
     assert choose("aa", mpi=(True, True)) == "CUDA-aware MPI"
     assert choose("ab", wanted=("auto", "staging")) == "staging"
     with pytest.raises(PlatoonError, match="can use: staging"):

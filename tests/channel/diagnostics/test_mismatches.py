@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.world(4, hosts=2, marks=pytest.mark.extended),
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.extended),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.extended),
     pytest.mark.min_ranks(2),
 ]
 
