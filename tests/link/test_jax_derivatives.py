@@ -21,10 +21,7 @@ pytestmark = [
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.slow),
 ]
 
-ALWAYS = (
-    *("mean", "reduce", "gather-axis", "scatter", "all_to_all", "prefix-exclusive-mean"),
-    *("sendrecv", "all_reduce-max", "reduce_scatter-prod", "prefix-min"),
-)
+ALWAYS = ("reduce-mean", "scatter-axis", "sendrecv", "all_reduce-max", "prefix-prod")
 EACH_CASE = [
     pytest.param(case, marks=() if case in ALWAYS else pytest.mark.slow)
     for case in CASES
@@ -138,7 +135,7 @@ def distributed_tensor(x):
     "program",
     [
         replicated_results,
-        pipeline,
+        pytest.param(pipeline, marks=pytest.mark.slow),
         pytest.param(mixed, marks=pytest.mark.slow),
         pytest.param(loop, marks=pytest.mark.slow),
         pytest.param(distributed_tensor, marks=pytest.mark.slow),
@@ -166,6 +163,7 @@ def test_ties_zeros_and_nans(mode, jax):
     assert_same(found, [1 / N, 0, 1 / N, np.prod(2.0 * np.arange(1, N)) * (R == 0)])
 
 
+@pytest.mark.slow
 def test_a_hessian_of_shared_parameters_with_and_without_jit(mode, jax):
     x = pt.dvector()
     data = [sample(r, (4, 3)) for r in range(N)]

@@ -55,6 +55,7 @@ def test_all_to_all_with_each_ranks_own_sizes(mode):
         assert_same(result, wanted)
 
 
+@pytest.mark.slow
 def test_in_a_scan(mode):
     x = pt.dmatrix()
 

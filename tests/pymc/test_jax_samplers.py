@@ -98,9 +98,8 @@ def test_a_sharded_models_gradient(build):
     assert_jax_agrees(ppm.sharded(build(ALL), "obs"), build(ALL))
 
 
-@pytest.mark.parametrize(
-    ("build", "local"), [(measured, ["exact"]), pytest.param(models.regression, [], marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("build", "local"), [(measured, ["exact"]), (models.regression, [])])
 def test_a_distributed_models_gradient(build, local):
     assert_jax_agrees(ppm.distribute(build(OWN), local=local), build(ALL))
 

@@ -5,6 +5,7 @@ be a length. So that arithmetic is taken out of its hands and done in NumPy.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from pytensor.tensor.subtensor import Subtensor
 from channel.extend import Kind, Purpose
 from platoon_ops.link.jax.tracing import as_constant
 from platoon_ops.ops.base import ExchangeOp
+from platoon_ops.ops.gather_scatter import AllGather
 from platoon_ops.ops.shape_kernels import ShapeKernel
 from platoon_ops.ops.shapes import EvenSizes, GroupInfo
 from platoon_ops.schedule.tokens import ScheduleError
@@ -96,11 +98,33 @@ def _exchanges_lengths(node: Apply) -> bool:
     return isinstance(node.op, ExchangeOp) and node.op.exchange.purpose == Purpose.LENGTHS
 
 
+def _mark_gathered_counts(fgraph: FunctionGraph) -> None:
+    """Treat a gather of constants as an exchange of lengths, if a shape is computed from it.
+
+    That is how ranks learn how many rows each other's blocks of a constant mask pick.
+    """
+    for_shapes: set[Variable] = set()
+    for node in reversed(fgraph.toposort()):
+        op = node.op
+        is_needed = not for_shapes.isdisjoint(node.outputs)
+        if isinstance(op, ShapeKernel) or (is_needed and isinstance(op, _ARITHMETIC)):
+            for_shapes.update(node.inputs)
+        elif is_needed and isinstance(op, AllGather) and op.exchange.purpose == Purpose.USER:
+            counts, *others = node.inputs[:-2]
+            if isinstance(counts, Constant) and counts.dtype == "int64" and not others:
+                label = f"{op.exchange.title} [lengths]"
+                marked = replace(op.exchange, purpose=Purpose.LENGTHS, label=label)
+                new = op.changed(exchange=marked).make_node(*node.inputs)
+                pairs = zip(node.outputs, new.outputs, strict=True)
+                fgraph.replace_all(list(pairs), reason="platoon_static_sizes")
+
+
 def make_sizes_static(fgraph: FunctionGraph) -> None:
     """If an exchange's sizes are computed, move all arithmetic on shapes to the time of tracing.
 
     Raises if a size depends on the values of an input.
     """
+    _mark_gathered_counts(fgraph)
     nodes = fgraph.toposort()
     if not any(_sizes_of(node) or _exchanges_lengths(node) for node in nodes):
         return
