@@ -9,6 +9,7 @@ announces the rejection to the group. The other ranks then raise too, and all st
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ from channel._diagnostics.events import install_event_handler
 from channel._diagnostics.labels import AxisLabels, labels_of, run_with_labels
 from channel._diagnostics.rejection import announce_rejection
 from channel._diagnostics.replica_check import compare_replicas
+from channel._replay import replayed
 from channel._runtime.callsites import CallSite
 from channel._runtime.dispatch import run_collective, run_message
 
@@ -318,6 +320,8 @@ def _nonblocking_form(method: Callable[..., Any], example_result: object) -> Cal
     ``[1, 2]``.
     """
 
+    method = inspect.unwrap(method)  # A start is never replayed.
+
     def start(self: Any, *args: Any, **kwargs: Any) -> Handle:
         return method(self, *args, **kwargs, _started=True)
 
@@ -333,6 +337,7 @@ class EagerExchanges:
     the ``start_`` forms call them.
     """
 
+    @replayed
     def all_reduce(
         self,
         src: Arrays,
@@ -373,6 +378,7 @@ class EagerExchanges:
         exchange = _checked(Kind.ALL_REDUCE, group, name, _started, op=op)
         return _collective(exchange, src) if dest is None else _all_reduce_into(exchange, src, dest)
 
+    @replayed
     def reduce(
         self,
         x: Arrays,
@@ -410,6 +416,7 @@ class EagerExchanges:
         exchange = _checked(Kind.REDUCE, group, name, _started, op=op, root=root)
         return _collective(exchange, x)
 
+    @replayed
     def broadcast(
         self,
         x: Arrays,
@@ -461,6 +468,7 @@ class EagerExchanges:
             x = _like(x, arrays)
         return _collective(exchange, x)
 
+    @replayed
     def gather(
         self,
         x: Arrays,
@@ -503,6 +511,7 @@ class EagerExchanges:
         exchange = _checked(Kind.GATHER, group, name, _started, root=root)
         return _collective(exchange, x, axis, sizes)
 
+    @replayed
     def all_gather(
         self,
         x: Arrays,
@@ -540,6 +549,7 @@ class EagerExchanges:
         exchange = _checked(Kind.ALL_GATHER, group, name, _started)
         return _collective(exchange, x, axis, sizes)
 
+    @replayed
     def scatter(
         self,
         x: Arrays,
@@ -582,6 +592,7 @@ class EagerExchanges:
         exchange = _checked(Kind.SCATTER, group, name, _started, root=root)
         return _collective(exchange, x, axis, sizes)
 
+    @replayed
     def reduce_scatter(
         self,
         x: Arrays,
@@ -623,6 +634,7 @@ class EagerExchanges:
         exchange = _checked(Kind.REDUCE_SCATTER, group, name, _started, op=op)
         return _collective(exchange, x, axis, sizes)
 
+    @replayed
     def all_to_all(
         self,
         x: Arrays,
@@ -667,6 +679,7 @@ class EagerExchanges:
             return _collective(exchange, x, axis, sizes)
         return _uneven_all_to_all(exchange, x, axis, sizes)
 
+    @replayed
     def prefix(
         self,
         x: Arrays,
@@ -706,6 +719,7 @@ class EagerExchanges:
         kind = Kind.EXCLUSIVE_PREFIX if exclusive else Kind.PREFIX
         return _collective(_checked(kind, group, name, _started, op=op), x)
 
+    @replayed
     def barrier(
         self,
         x: Any = None,
@@ -768,6 +782,7 @@ class EagerExchanges:
             raise TypeError(f"wait takes the handle of an eager start, not {handle!r}.")
         return handle.wait()
 
+    @replayed
     def send(
         self,
         x: Arrays,
@@ -812,6 +827,7 @@ class EagerExchanges:
         _message(exchange, x, receives=False)
         return x
 
+    @replayed
     def recv(
         self,
         like: Arrays,
@@ -858,6 +874,7 @@ class EagerExchanges:
         result, sender = _message(exchange, like, receives=True, dynamic=dynamic_shape)
         return (result, sender) if source is None else result
 
+    @replayed
     def sendrecv(
         self,
         x: Arrays,

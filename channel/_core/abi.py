@@ -139,6 +139,37 @@ class Counter(ctypes.Structure):
     waited: int  #: Nanoseconds.
 
 
+class Delivery(enum.IntEnum):
+    """What becomes of the results of a recorded call."""
+
+    NOTHING = 0  #: There are none, and it returns None.
+    ARGUMENT = 1  #: There are none, and it returns its first argument.
+    INTO_DEST = 2  #: They go to the arrays that follow the inputs among its arguments.
+    NEW_ARRAY = 3
+    NEW_LIST = 4
+
+
+@record
+class RecordedCall(ctypes.Structure):
+    """An eager call that native code can repeat. Its first argument holds the inputs."""
+
+    site: int  #: -> CallSite
+    frame: int  #: -> Frame, with the addresses of the call that was recorded.
+    delivery: int
+    result_types: int  #: -> a Python tuple, with ``numpy.empty``'s arguments for each new array.
+
+
+@record
+class Interpreter(ctypes.Structure):
+    """What native code must know of Python in order to repeat a call."""
+
+    head_bytes: int  #: The size of a ``PyObject``.
+    array_type: int  #: -> numpy.ndarray
+    list_type: int  #: -> list
+    empty: int  #: -> numpy.empty
+    none: int  #: -> None
+
+
 # What a rank holds
 
 

@@ -4,6 +4,7 @@ import hashlib
 import operator
 import os
 import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,17 @@ def digest(*values: object) -> int:
     return int.from_bytes(raw, "little") >> 1 or 1
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the user's code, and not that of this project or its libraries."""
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return module not in _PACKAGES and module not in sys.stdlib_module_names
+
+
 def source_line() -> str:
     """The innermost line on the stack that is the user's."""
     frame: Any = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "").partition(".")[0]
-        if module not in _PACKAGES and module not in sys.stdlib_module_names:
+        if is_users(frame):
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"

@@ -7,10 +7,12 @@ when one rank has a plain array, all ranks run the collective again without labe
 Neither library is imported here. If one of their objects is passed in, they are loaded already.
 """
 
+import contextlib
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +32,9 @@ _ADVICE = (
 )
 
 Result = TypeVar("Result")
+
+#: Set by a caller that has itself run the collective once, and caught LabelsDifferHarmlessly.
+FIRST_RUN_IS_OVER = ContextVar("first_run_is_over", default=False)
 
 
 class LabelsDifferHarmlessly(PlatoonError):
@@ -124,10 +129,10 @@ def run_with_labels(
         if hashes := [(each.array, each.axis, each.summary()["sequence"]) for each in named]:
             first.record.signature = digest(first.record.signature, hashes)
     first.can_repeat = not site.exchange.started
-    try:
-        return run(first)
-    except LabelsDifferHarmlessly:
-        second = site.stand_in(site.exchange)
+    if not FIRST_RUN_IS_OVER.get():
+        with contextlib.suppress(LabelsDifferHarmlessly):
+            return run(first)
+    second = site.stand_in(site.exchange)
     # The repetition has a signature of its own, so that it can never meet another call.
     second.record.signature = digest(second.record.signature, "without labels")
     return run(second)

@@ -2,7 +2,7 @@
 
 ``channel._core.abi`` defines the records that this code works on, and ``support.intrinsics`` the
 dialect that it is written in. Eager calls, Numba graphs and XLA's handler all fill a frame and
-call ``entry.run``::
+call ``entry.run``, and so does ``replay`` for an eager call that is repeated::
 
     entry.run                              takes the lock, and turns a status into an exception
       p2p.matching.message                 send, recv and sendrecv

@@ -13,7 +13,7 @@ from llvmlite import binding
 
 from channel._core import abi
 from channel._core.sources import DIGEST
-from channel._native import entry, xla_handler  # noqa: F401 (they define the routines)
+from channel._native import entry, replay, xla_handler  # noqa: F401 (they define the routines)
 from channel._native.support import allocator, rows  # noqa: F401
 from channel._native.support.intrinsics import ROUTINES, compile_routine
 from channel._native.target import target_machine

@@ -2,7 +2,8 @@
 
 import array
 from collections.abc import Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,25 @@ from channel._runtime.loader import load_engine
 _MOST_SHAPE_WORDS = SCRATCH_BYTES // 2 // WORD - 1000
 
 
+class NativeCall(NamedTuple):
+    site: CallSite
+    operands: Sequence[Operand]
+    route: Route
+    phase: Phase
+
+
+#: While it is set, each call of the transports is added to this list.
+WATCHED_CALLS: ContextVar[list[NativeCall] | None] = ContextVar("watched_calls", default=None)
+
+
 def _address(x: np.ndarray) -> int:
     return x.__array_interface__["data"][0]
 
 
 def _run(site: CallSite, operands: Sequence[Operand], route: Route, phase: Phase) -> array.array:
     """Make the call, and return its frame as the transports have left it."""
+    if (watched := WATCHED_CALLS.get()) is not None:
+        watched.append(NativeCall(site, operands, route, phase))
     frame = array.array("q", frame_words(site.exchange, operands, route))
     load_engine().run(site.address, frame.buffer_info()[0], phase)
     return frame

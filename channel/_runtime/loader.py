@@ -27,6 +27,7 @@ class Engine:
     progress_sends: Callable[[], int]
     serve: Callable[[int], int]  #: Releases the GIL.
     xla_handler: int  #: Its address, for XLA to call.
+    replay: int  #: Its address, for Python to call as a built-in function.
 
 
 def _keep_small_results_on_the_heap() -> None:
@@ -59,6 +60,7 @@ def load_engine() -> Engine:
         progress_sends=ctypes.PYFUNCTYPE(_WORD)(address("progress_sends")),
         serve=ctypes.CFUNCTYPE(_WORD, _WORD)(address("serve")),
         xla_handler=address("xla_handler"),
+        replay=address("replay"),
     )
     library.detach()  # It is never unloaded: a result may call its destructor at the very end.
     return engine
