@@ -111,8 +111,8 @@ def augment(images, rng):
 def fingerprint(args):
     """A checksum of the settings that a resumed run must share with the saved one."""
     settings = {name: value for name, value in vars(args).items() if name not in ("out", "draw")}
-    # The checkpoints of release 0.1.0 do not know these two, and stand for their defaults.
-    for name, default in (("network", "small"), ("no_augment", False)):
+    # The checkpoints of release 0.1.0 do not know these three, and stand for their defaults.
+    for name, default in (("network", "small"), ("no_augment", False), ("capacity", None)):
         if settings[name] == default:
             del settings[name]
     return zlib.crc32(repr(settings).encode())
@@ -214,6 +214,7 @@ def main():
     )
     add("--method", choices=METHODS, default="none")
     add("--parameter", type=float, help="the fraction, threshold, levels or rank")
+    add("--capacity", type=float, help="the largest fraction that a threshold sends, for JAX")
     add("--granularity", choices=["layerwise", "entire-model"], default="layerwise")
     add("--epochs", type=count, default=12)
     add("--batch", type=count, default=128, help="rows a step, over all ranks")
@@ -226,8 +227,13 @@ def main():
     add("--draw", action="store_true", help="write the step as graph.dot, grouped by layer")
     args = parser.parse_args()
     args.width = args.width or NETWORKS[args.network].WIDTH
+    options = {"granularity": args.granularity}
+    if args.capacity is not None:
+        if "threshold" not in args.method:
+            parser.error(f"{args.method} takes no capacity")
+        options["capacity"] = args.capacity
     try:
-        compressor = make_compressor(args.method, args.parameter, granularity=args.granularity)
+        compressor = make_compressor(args.method, args.parameter, **options)
     except ValueError as error:
         parser.error(str(error))
     try:
