@@ -104,6 +104,10 @@ def _execute(
     buffers[: len(operands)] = [x.data.ptr for x in operands]
     buffers[count : count + len(results)] = [x.data.ptr for x in results]
     stream = cupy().cuda.get_current_stream()
+    if not libraries.current_context():
+        # The driver needs a context. CuPy gives a thread one only when it first uses the GPU,
+        # which taking an array from its pool does not.
+        stream.synchronize()
     invocation = Invocation(plan.address, phase, stream.ptr, ctypes.addressof(buffers))
     WAITING_FOR_XLA.append(plan)
     try:

@@ -50,7 +50,8 @@ def plan_for(
     """The plan for arrays like these. A start and its wait get the same one, if it is kept."""
     inputs = tuple(ArrayType(tuple(x.shape), np.dtype(x.dtype)) for x in arrays)
     all_sizes = sizes_of_each(arrays, sizes)
-    key = site, inputs, tuple(each if each is None else each.tobytes() for each in all_sizes)
+    # A site keeps its plans alive, so a key that held the site would keep both for ever.
+    key = id(site), inputs, tuple(each if each is None else each.tobytes() for each in all_sizes)
     plan = _by_arguments.get(key)
     if plan is None:
         own_sizes = [each if each is None else each.copy() for each in all_sizes]

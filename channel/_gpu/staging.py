@@ -41,6 +41,7 @@ def to_host(arrays: Sequence[Any], *, with_data: bool = True) -> list[np.ndarray
 
 def to_device(hosts: Sequence[np.ndarray]) -> list[Any]:
     """Copy host arrays to the GPU, and wait until the copies are complete."""
-    results = [cupy().asarray(host) for host in hosts]
+    # CuPy does not copy a 0-d array but fills one, which loses the sign of a zero.
+    results = [cupy().asarray(host.reshape(-1)).reshape(host.shape) for host in hosts]
     synchronize()  # The copies must end before the pinned memory returns to the pool.
     return results

@@ -2,7 +2,8 @@
 
 A thread looks at the oldest operation that the GPU has not finished. If that can never end, it
 aborts all communicators. The GPU then goes on with wrong data, so whoever waits for it must call
-:func:`raise_if_failed` before using a result.
+:func:`raise_if_failed` before using a result. So do the other ranks' GPUs, with no error from NCCL:
+an aborted kernel stops copying, but still tells its peers that their data has come.
 """
 
 import atexit
@@ -11,6 +12,7 @@ import threading
 import time
 from typing import NoReturn
 
+from channel._core.abi import STATE
 from channel._core.errors import PlatoonError
 from channel._diagnostics.mismatch import name_ranks
 from channel._gpu import libraries
@@ -27,6 +29,9 @@ _POLL_SECONDS = 0.05
 #: One rank's failure makes the others fail too. They wait this long to hear what the cause was.
 _GRACE_SECONDS = 1.0
 _ABORT_SECONDS = 10  #: After this, NCCL's own abort counts as stuck.
+_ABORT_TOPIC = "abort of NCCL"
+_PROGRESS_SECONDS = 0.0002
+_UNUSED_TAG = 1  #: On the communicator of messages.
 
 
 class GPUWatchdog:
@@ -70,17 +75,20 @@ class GPUWatchdog:
             with self._lock:
                 if not self.failure and (text := self._diagnose(progress)):
                     self.fail(text, has_catcher=bool(WAITING_FOR_XLA))
-            time.sleep(_POLL_SECONDS)
+            _sleep_while_sending(_POLL_SECONDS)
 
     def _diagnose(self, progress: Progress) -> str:
         """Say why the oldest operation can never end, or nothing if it still may."""
         runtime, now = get_runtime(), time.monotonic()
+        me, link = runtime.topology.rank, self._links[progress.link]
+        exchange = _describe(progress.header_site)
+        if aborts := runtime.control.take(_ABORT_TOPIC):
+            rank, content = aborts[0]
+            return _peer_has_failed(exchange, me, rank, content["cause"])
         if progress.number != self._number:
             self._number, self._seen_at = progress.number, now
             self._error_seen_at, self._warned = None, False
             return ""
-        me, link = runtime.topology.rank, self._links[progress.link]
-        exchange = _describe(progress.header_site)
         others = [rank for rank in link.ranks if rank != me]
         if progress.cuda_error:
             reason = libraries.describe_failure("cuEventQuery", progress.cuda_error)
@@ -94,10 +102,7 @@ class GPUWatchdog:
             for rank in others:
                 notice = runtime.exits.received.get(rank)
                 if notice and notice.cause:
-                    return (
-                        f"{exchange}: the GPU of rank {me} waits for rank {rank}, which has "
-                        f"failed.\nThe last error on rank {rank}: {notice.cause}"
-                    )
+                    return _peer_has_failed(exchange, me, rank, notice.cause)
         if error:
             # NCCL reports a peer's failure as an error of this rank's own.
             self._error_seen_at = self._error_seen_at or now
@@ -143,12 +148,36 @@ class GPUWatchdog:
 
             if not (has_catcher and self._handler.stop()):
                 end_job()
+            # The peers must know of the failure before the abort lets their operations end.
+            peers = {rank for link in self._links.values() for rank in link.ranks}
+            runtime.control.send(peers - {runtime.topology.rank}, _ABORT_TOPIC, {"cause": text})
+            _sleep_while_sending(_GRACE_SECONDS, always=True)
             deadline = threading.Timer(_ABORT_SECONDS, end_job)
             deadline.daemon = True
             deadline.start()
             for link in self._links.values():
                 abort_communicator(link.record.communicator)
             deadline.cancel()
+
+
+def _sleep_while_sending(seconds: float, *, always: bool = False) -> None:
+    """Sleep, but let MPI make progress if a message is on its way out, or else ``always``.
+
+    MPI may move a message only while its sender is inside MPI. A rank that waits for its GPU is
+    not, and its GPU may be waiting for a peer that needs that message before it can launch.
+    """
+    comm, end = get_runtime().topology.comms.messages, time.monotonic() + seconds
+    while (always or STATE.pending_sends) and time.monotonic() < end:
+        comm.Iprobe(tag=_UNUSED_TAG)
+        time.sleep(_PROGRESS_SECONDS)
+    time.sleep(max(0, end - time.monotonic()))
+
+
+def _peer_has_failed(exchange: str, me: int, rank: int, cause: str) -> str:
+    return (
+        f"{exchange}: the GPU of rank {me} waits for rank {rank}, which has failed.\n"
+        f"The last error on rank {rank}: {cause}"
+    )
 
 
 def _describe(header_site: int) -> str:

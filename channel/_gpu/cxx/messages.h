@@ -128,7 +128,9 @@ class Messages {
     invocation.dest = header->dest;
     invocation.source = header->source;
 
-    bool may_use_nccl = At<Link>(plan.link)->mover == Mover::HANDLER && !plan.stage_next;
+    // A rank that the host is going to refuse must send no notice, or its peer would launch alone.
+    bool may_use_nccl =
+        api.state->ready && At<Link>(plan.link)->mover == Mover::HANDLER && !plan.stage_next;
     plan.stage_next = 0;
     Peer* source = may_use_nccl ? Find(plan.source, plan) : nullptr;
     Peer* dest = may_use_nccl ? Find(plan.dest, plan) : nullptr;

@@ -1,6 +1,8 @@
 """Eager exchanges of arrays on GPUs, by each transport, with the stand-in for CUDA and NCCL."""
 
+import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +14,7 @@ from channel._core import pieces
 from channel._core.abi import DTYPES
 from channel._core.exchange import Exchange
 from channel._core.kinds import Kind
-from channel._gpu import execution, links, plans, transport
+from channel._gpu import execution, libraries, links, plans, transport
 from channel._gpu.cuda_mpi import MPITransport
 from channel._runtime.callsites import CallSite
 from channel._runtime.dispatch import run_collective
@@ -119,6 +121,7 @@ def test_the_edges_of_each_range(mover):
     lowest = WORKER.prefix(put(np.int8(R)), "max", exclusive=True).get()
     assert lowest == (R - 1 if R else -128)
     assert WORKER.all_reduce(put(np.ones((0, 3)))).shape == (0, 3)
+    assert np.signbit(WORKER.broadcast(put([-0.0]).reshape(())).get())
 
 
 def test_uneven_all_to_all(mover):
@@ -171,6 +174,24 @@ def test_a_list_is_one_group_and_dest_is_reduced_in_place(calls):
     WORKER.all_reduce(x, "sum", x)
     assert calls("in_place") == 1
     assert_same(x.get(), N * np.arange(3.0))
+
+
+def test_a_thread_that_has_not_used_the_gpu(calls):
+    x = put(np.arange(3.0))
+
+    def exchange():
+        libraries.driver().cuCtxSetCurrent(None)  # As it is on a new thread with real CUDA.
+        return WORKER.all_reduce(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(exchange).result().get(), N * np.arange(3.0))
+
+
+def test_a_finished_start_leaves_no_plan_behind():
+    before = set(plans._by_address)
+    WORKER.start_all_reduce(put(1)).wait()
+    gc.collect()
+    assert set(plans._by_address) <= before
 
 
 def test_a_start_leaves_the_callers_stream_free(calls):

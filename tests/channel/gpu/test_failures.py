@@ -137,6 +137,73 @@ def test_an_asynchronous_error_is_raised_on_all_ranks(job):
         assert "all_reduce(sum) [on GPU] at job.py:" in line and "NCCL has failed on rank 2" in line
 
 
+def test_all_ranks_know_of_a_failure_before_any_aborts(job):
+    """Real NCCL would let rank 1's operation end with wrong data once rank 0 had aborted."""
+    body = """
+        import ctypes, time
+        from channel._gpu import watchdog
+        total()
+        x, times = cupy.asarray(np.ones(2)), []
+
+        def timed(function):
+            return lambda *args: (times.append(time.monotonic()), function(*args))
+
+        get_runtime().close = timed(get_runtime().close)
+        watchdog.abort_communicator = timed(watchdog.abort_communicator)
+        if rank == 0:
+            stand_in.inject(Fault.ASYNC_ERROR)
+        else:  # Its GPU is still busy with earlier work when rank 0 gives up.
+            stand_in.delay(4)
+            driver = ctypes.CDLL(stand_in.library())
+            driver.cuMemsetD32Async(ctypes.c_void_p(x.data.ptr), 0, 1, None)
+            stand_in.delay(0)
+        try:
+            worker.all_reduce(x)
+        except PlatoonError as error:
+            assert "NCCL has failed on rank 0" in str(error)
+            sys.stdout.write(f"{times[0]} {times[1]}\\n")
+        del get_runtime().close
+    """
+    result, lines = job(body)
+    assert len(lines) == 2, result.stderr
+    known, aborted = zip(*(map(float, line.split()) for line in lines), strict=True)
+    assert max(known) < min(aborted)
+
+
+def test_a_staged_send_moves_on_while_its_sender_waits_for_the_gpu(job):
+    """Rank 1 is late, so it alone uses NCCL, and it launches once rank 0's message has come."""
+    body = """
+        import time
+        total()
+        x = cupy.asarray(np.full(1 << 21, rank))
+        set_timeout(10)
+        time.sleep(0.5 * rank)
+        attempt(lambda: worker.sendrecv(x, 1 - rank, 1 - rank).get().mean())
+    """
+    # MPI must not be able to fetch the message without its sender, as between hosts.
+    mpi = {"MPIR_CVAR_CH4_CMA_ENABLE": "0", "OMPI_MCA_smsc": "^cma"}
+    result, lines = job(body, **mpi)
+    assert lines == ["rank 0 got 1.0", "rank 1 got 0.0"], result.stderr
+
+
+def test_a_receive_that_is_refused_does_not_invite_a_send(job):
+    body = """
+        import time
+        total()
+        x = cupy.asarray(np.ones(2))
+        set_timeout(2)
+        if rank == 0:
+            time.sleep(0.3)
+            attempt(lambda: (worker.send(x, 1), stand_in.count("ncclSend"))[1])
+        else:
+            worker.close()
+            attempt(lambda: worker.recv(x, 0))
+        sys.stdout.flush()
+    """
+    _, lines = job(body)
+    assert lines[0] == "rank 0 got 0" and "its Worker is closed" in lines[1]
+
+
 def test_the_timeout_names_the_rank_whose_gpu_never_came(job):
     body = """
         import ctypes

@@ -15,6 +15,8 @@ from stand_in import library
 
 _driver = ctypes.CDLL(str(library()))
 _thread = threading.local()
+_context = ctypes.c_void_p()
+_driver.cuCtxGetCurrent(ctypes.byref(_context))
 
 
 class Stream:
@@ -30,6 +32,7 @@ class Stream:
         return stream
 
     def synchronize(self):
+        _driver.cuCtxSetCurrent(_context)  # As a call of CUDA's runtime does.
         assert _driver.cuStreamSynchronize(ctypes.c_void_p(self.ptr)) == 0
 
     def __enter__(self):
@@ -89,6 +92,7 @@ class ndarray:
         get_current_stream().synchronize()
         if out is None:
             return self._host.copy()
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
         out[...] = self._host
         return out
 
@@ -122,7 +126,10 @@ def asarray(x, order=None):
             return x.copy()
         return x
     if isinstance(x, np.ndarray | np.generic | list):
-        return ndarray(np.array(x, order="C"))
+        host = np.array(x, order="C")
+        if host.ndim == 0 and host == 0:  # CuPy clears the memory, even for a negative zero.
+            host[...] = 0
+        return ndarray(host)
     if isinstance(x, SimpleNamespace):
         x = SimpleNamespace(__array_interface__=x.__cuda_array_interface__ | {"version": 3})
     return ndarray(np.asarray(x))  # A view. On the CPU, XLA's buffers have only NumPy's interface.
