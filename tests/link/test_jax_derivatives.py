@@ -19,6 +19,7 @@ from platoon_ops import parallel as par
 pytestmark = [
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.slow),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.slow),
 ]
 
 ALWAYS = ("reduce-mean", "scatter-axis", "sendrecv", "all_reduce-max", "prefix-prod")

@@ -12,7 +12,7 @@ from oracle import LAST, WORKER, N, R, assert_same, sample, split
 
 pytestmark = [
     pytest.mark.world(2, linkers=["jax"], marks=pytest.mark.extended),
-    pytest.mark.world(3, linkers=["jax"], marks=pytest.mark.slow),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.slow),
 ]
 
 BLOCKS = [sample(r, (2 + r, 3)) for r in range(N)]

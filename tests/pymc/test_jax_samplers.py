@@ -24,6 +24,7 @@ pytestmark = [
     pytest.mark.extended,
     pytest.mark.world(2, linkers=["jax"]),
     pytest.mark.world(3, jax_callbacks=True, linkers=["jax"], marks=pytest.mark.slow),
+    pytest.mark.world(3, stand_in=True, linkers=["jax"], marks=pytest.mark.slow),
     pytest.mark.usefixtures("mode"),
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The .* ranks of a chain waited"),
     pytest.mark.filterwarnings("ignore:Skipping .* as JAX tracing would remove it"),
@@ -106,6 +107,7 @@ def test_a_distributed_models_gradient(build, local):
 
 @slow
 @pytest.mark.not_on(jax_callbacks=True)
+@pytest.mark.not_on(stand_in=True)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", survey.SPLIT | survey.MIXING)
 def test_the_survey(name):
