@@ -152,12 +152,27 @@ class GPUWatchdog:
             peers = {rank for link in self._links.values() for rank in link.ranks}
             runtime.control.send(peers - {runtime.topology.rank}, _ABORT_TOPIC, {"cause": text})
             _sleep_while_sending(_GRACE_SECONDS, always=True)
-            deadline = threading.Timer(_ABORT_SECONDS, end_job)
-            deadline.daemon = True
-            deadline.start()
-            for link in self._links.values():
-                abort_communicator(link.record.communicator)
-            deadline.cancel()
+            if not self._abort_communicators():
+                end_job()
+
+    def _abort_communicators(self) -> bool:
+        """Abort all at once, and return whether that ended in time.
+
+        An abort frees memory, which waits for the whole GPU, and so for the other communicators.
+        """
+
+        def abort(link: Link) -> None:
+            libraries.driver().cuCtxSetCurrent(self._context)
+            abort_communicator(link.record.communicator)
+
+        links = self._links.values()
+        threads = [threading.Thread(target=abort, args=(link,), daemon=True) for link in links]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _ABORT_SECONDS
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+        return not any(thread.is_alive() for thread in threads)
 
 
 def _sleep_while_sending(seconds: float, *, always: bool = False) -> None:

@@ -170,6 +170,29 @@ def test_all_ranks_know_of_a_failure_before_any_aborts(job):
     assert max(known) < min(aborted)
 
 
+def test_a_hang_on_a_second_communicator_can_be_caught(job):
+    body = """
+        import ctypes
+        from channel._gpu import watchdog
+        driver, abort = ctypes.CDLL(stand_in.library()), watchdog.abort_communicator
+
+        def abort_and_free(comm):  # As NCCL does. Freeing memory waits for the whole GPU.
+            abort(comm)
+            memory = ctypes.c_void_p()
+            driver.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(1))
+            driver.cuMemFree_v2(memory)
+
+        watchdog.abort_communicator = abort_and_free
+        worker.all_reduce(cupy.asarray([1]), group=worker.group([1, 0]))
+        total()
+        set_timeout(0.5)
+        stand_in.inject(Fault.HANG)
+        attempt(total)
+    """
+    result, lines = job(body)
+    assert len(lines) == 2 and all("past the timeout" in line for line in lines), result.stderr
+
+
 def test_a_staged_send_moves_on_while_its_sender_waits_for_the_gpu(job):
     """Rank 1 is late, so it alone uses NCCL, and it launches once rank 0's message has come."""
     body = """
