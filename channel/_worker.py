@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from channel._core.errors import PlatoonError
 from channel._core.group import Group, Mesh, make_group
 from channel._devices.binding import claim_device, open_pygpu
 from channel._devices.names import DEVICE_VARIABLE
+from channel._diagnostics.trace import trace_block
 from channel._eager import EagerExchanges
 from channel._runtime.callsites import COUNTERS
 from channel._runtime.mpi import rank_and_size
@@ -187,13 +189,15 @@ class Worker(EagerExchanges, ParameterSharing):
         """
         return Mesh(axes, self.global_rank, self.global_size)
 
-    def counters(self, *, reset: bool = False) -> dict[str, Traffic]:
+    def counters(self, *, reset: bool = False, by_line: bool = False) -> dict[str, Traffic]:
         """Return this rank's totals for each op that has run, eagerly or in a graph.
 
         Parameters
         ----------
         reset : bool
             Set the totals to zero after reading them.
+        by_line : bool
+            Give an op a row for each source line, as in ``all_reduce(sum) at train.py:41``.
 
         Returns
         -------
@@ -207,16 +211,44 @@ class Worker(EagerExchanges, ParameterSharing):
         >>> total = worker.all_reduce(np.ones(4), name="loss")
         >>> worker.counters()["all_reduce(sum, name='loss')"]
         Traffic(calls=1, bytes=32, wait_seconds=...)
+        >>> list(worker.counters(by_line=True))
+        ["all_reduce(sum, name='loss') at ...:1"]
         """
-        totals = {
-            title: Traffic(counter.calls, counter.bytes, counter.waited / 1e9)
-            for title, counter in COUNTERS.items()
-            if counter.calls
-        }
-        if reset:
-            for counter in COUNTERS.values():
+        totals: dict[str, Traffic] = {}
+        for (title, where), counter in list(COUNTERS.items()):
+            key = f"{title} at {where}" if by_line else title
+            calls, size, seconds = totals.get(key, (0, 0, 0.0))
+            totals[key] = Traffic(
+                calls + counter.calls, size + counter.bytes, seconds + counter.waited / 1e9
+            )
+            if reset:
                 counter.calls = counter.bytes = counter.waited = 0
-        return totals
+        return {key: traffic for key, traffic in totals.items() if traffic.calls}
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Return a context manager that writes a timeline of its block, for Perfetto to open.
+
+        All ranks enter and leave the block together. The file shows when each was computing,
+        waiting and transferring, with each exchange's source line and bytes. Rank 0 writes it,
+        and prints a summary that names the straggler. It does so even if the block raises.
+
+        Parameters
+        ----------
+        path : str or path
+            The JSON file to write. Only rank 0's counts.
+
+        Examples
+        --------
+        >>> import json, pathlib
+        >>> from channel import Worker
+        >>> worker = Worker()
+        >>> with worker.trace("run.json"):
+        ...     total = worker.all_reduce(np.ones(4))
+        >>> events = json.loads(pathlib.Path("run.json").read_text())["traceEvents"]
+        >>> [event["args"]["bytes"] for event in events if event["name"] == "all_reduce(sum)"]
+        [32, 32]
+        """
+        return trace_block(path)
 
     def _controller(
         self, port: int | None = None, timeout: float = _SOCKET_TIMEOUT

@@ -132,11 +132,12 @@ class Buffer(ctypes.Structure):
 
 @record
 class Counter(ctypes.Structure):
-    """The totals of one op, for ``Worker.counters``."""
+    """The totals of one op on one source line, for ``Worker.counters``."""
 
     calls: int
     bytes: int
     waited: int  #: Nanoseconds.
+    span: int  #: -> Span of the latest call, for bytes that a GPU sends after it; or 0.
 
 
 class Delivery(enum.IntEnum):
@@ -184,6 +185,7 @@ class State(ctypes.Structure):
     rank: int
     foreground: int  #: -> CommContext, for blocking exchanges.
     background: int  #: -> CommContext, for started ones.
+    trace: int  #: -> SpanRing; 0 while nothing is traced.
     wake_reader: int  #: The two ends of a pipe, on which the idle background thread sleeps.
     wake_writer: int
     requests_started: int
@@ -235,6 +237,7 @@ class CommContext(ctypes.Structure):
     polls: int  #: Goes up for as long as a wait lasts, and stands still during work.
     flowing: int  #: 1 once all ranks have arrived, so that a wait is for data alone.
     waited: int  #: Nanoseconds, in the exchange under way.
+    span: int  #: -> Span under way; 0 if it is not traced.
 
 
 @record
@@ -247,6 +250,8 @@ class Team(ctypes.Structure):
     members: int  #: -> world rank[size]
     node: int  #: -> Team, the members on this node; 0 if that is all of them.
     leaders: int  #: -> Team, the first member of each node; 0 on the other members.
+    traced_blocking: int  #: These two count the collectives since tracing began.
+    traced_started: int
 
 
 # Collectives in shared memory
@@ -281,6 +286,9 @@ class Request(ctypes.Structure):
 
     done: int
     status: int
+    turn: int  #: That of its Span; 0 if it is not traced.
+    began: int  #: If it is traced: when the background thread took it up, and finished it.
+    ended: int
 
 
 @record
@@ -353,6 +361,39 @@ class Cursor(ctypes.Structure):
     buffer: int  #: -> Buffer
     offset: int
     left: int  #: Bytes in all.
+
+
+# Tracing
+
+
+@record
+class Span(ctypes.Structure):
+    """One call of the transports. Its times are nanoseconds of this host's monotonic clock."""
+
+    counter: int  #: -> Counter, which stands for the op and its source line.
+    team: int  #: The team's identity.
+    phase: int
+    turn: int  #: A collective's number in its team, from 1, the same on all members; else 0.
+    began: int
+    ended: int  #: 0 while the call lasts.
+    status: int
+    waited: int  #: As in the counters, which do not tell late ranks from slow data.
+    bytes: int
+    background_began: int  #: In a wait, these two are the times of its Request.
+    background_ended: int
+    dest: int  #: These four are as in the Frame. A number is 0 until its message is complete.
+    source: int
+    sent: int
+    received: int
+
+
+@record
+class SpanRing(ctypes.Structure):
+    """The latest spans. Only the thread that holds ``State.busy`` writes to it."""
+
+    spans: int  #: -> Span[slots]
+    slots: int
+    count: int  #: Of all spans so far. The next one goes to the slot ``count % slots``.
 
 
 STATE = State()

@@ -19,6 +19,7 @@ KEY_VARIABLE = "PLATOON_CONTROL_KEY"
 JOB_VARIABLE = "PLATOON_JOB"  #: For the controller.
 PARENT_VARIABLE = "PLATOON_PARENT_PID"  #: For the launcher, which ends when that process does.
 PASS_ON_VARIABLE = "PLATOON_PASS_ON"  #: For the launcher: more variables for other hosts.
+TRACE_VARIABLE = "PLATOON_TRACE"  #: The file for a timeline of the whole job.
 JOB_VARIABLES = (WORLD_VARIABLE, STARTED_VARIABLE, CONTROL_VARIABLE, KEY_VARIABLE, JOB_VARIABLE)
 
 _PLACE_VARIABLES = (
@@ -84,6 +85,7 @@ class Settings:
     timeout: float
     node_size: int  #: At most this many ranks share a window; 1 means plain MPI.
     backlog_bytes: int  #: The most memory that a rank spends on unreceived messages.
+    trace_limit: int  #: How many exchanges a timeline keeps, of all ranks together.
 
     @classmethod
     def read(cls) -> "Settings":
@@ -92,10 +94,12 @@ class Settings:
             raise PlatoonError(f"PLATOON_TRANSPORT must be auto or mpi, not {transport!r}.")
         node_size = _positive("PLATOON_NODE_SIZE", 256, "a number of ranks")
         backlog = _positive("PLATOON_BACKLOG_MB", 4096, "a number of MiB")
+        trace_limit = _positive("PLATOON_TRACE_LIMIT", 100_000, "a number of exchanges")
         return cls(
             timeout=_positive("PLATOON_TIMEOUT", 1800, "a number of seconds"),
             node_size=1 if transport == "mpi" else math.ceil(min(node_size, 256)),
             backlog_bytes=int(min(backlog * 2**20, sys.maxsize)),
+            trace_limit=math.ceil(min(trace_limit, sys.maxsize)),
         )
 
 

@@ -16,14 +16,17 @@ from channel._diagnostics.labels import LabelsDifferHarmlessly, label_error
 from channel._diagnostics.mismatch import explain_message, mismatch_error, report_call
 from channel._diagnostics.rejection import announce_rejection
 from channel._diagnostics.replica_check import compare_replicas
+from channel._diagnostics.trace import trace_job
 from channel._diagnostics.watchdog import get_watchdog
 from channel._runtime.abort import abort_if_uncatchable
 from channel._runtime.callsites import CallSite, Program
 from channel._runtime.mpi import rank_and_size
-from channel._runtime.runtime import LIBC, get_runtime
+from channel._runtime.runtime import AT_START, LIBC, get_runtime
 
 #: The exception of an exchange inside XLA, which cannot pass one on.
 LAST_ERROR: list[BaseException] = []
+
+AT_START.append(trace_job)
 
 
 def install_event_handler() -> None:

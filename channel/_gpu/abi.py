@@ -139,7 +139,15 @@ class Progress(ctypes.Structure):
     cuda_error: int
 
 
-_HOST_RECORDS = (abi.CallSite, abi.Frame, abi.Counter, abi.State, abi.PeerQueue, abi.Request)
+_HOST_RECORDS = (
+    abi.CallSite,
+    abi.Frame,
+    abi.Counter,
+    abi.Span,
+    abi.State,
+    abi.PeerQueue,
+    abi.Request,
+)
 _OWN_RECORDS = (Call, Slot, Link, Plan, Invocation, Progress)
 _ENUMS = (abi.Phase, abi.Status, Kind, Purpose, Operation, Mover, Task)
 

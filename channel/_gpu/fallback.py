@@ -18,7 +18,7 @@ from channel._gpu.lowering import Array
 from channel._gpu.plans import Plan
 from channel._gpu.staging import pinned, to_device, to_host
 from channel._gpu.transport import connect
-from channel._runtime.callsites import COUNTERS, CallSite
+from channel._runtime.callsites import CallSite
 from channel._runtime.dispatch import run_collective, run_message
 from channel._runtime.runtime import get_runtime
 
@@ -48,7 +48,7 @@ def move_collective(plan: Plan, phase: Phase, operands: Sequence[Array]) -> list
             run_collective(site, hosts, out=hosts)
         return []
     if phase == Phase.WHOLE and plan.link.mpi is not None:
-        COUNTERS[plan.header.site.exchange.title].bytes += plan.record.bytes
+        plan.header.site.count_bytes(plan.record.bytes)
         return [
             run_by_transfers(cupy(), plan.link.mpi, site, x, sizes)
             for x, sizes in zip(operands, plan.sizes, strict=True)

@@ -5,6 +5,7 @@ dialect that it is written in. Eager calls, Numba graphs and XLA's handler all f
 call ``entry.run``, and so does ``replay`` for an eager call that is repeated::
 
     entry.run                              takes the lock, and turns a status into an exception
+      support.spans                        records the call, while a trace is on
       p2p.matching.message                 send, recv and sendrecv
         p2p.stream                         a ring in shared memory, or MPI
       nonblocking.start, finish            queue a request for a thread that calls collective

@@ -22,6 +22,7 @@ from channel._native.support.intrinsics import (
     view,
 )
 from channel._native.support.progress import ask_python, progress_sends
+from channel._native.support.spans import as_ring, as_span, close_span, open_span
 
 __all__ = ["find_program", "progress_sends", "run", "serve"]
 
@@ -45,6 +46,22 @@ def _tell(event: int, site: CallSite, frame: Frame) -> int:
     return ask_python(event, address(site), address(frame))
 
 
+@helper
+def _bytes_counted(site: CallSite, frame: Frame) -> int:
+    """The size of a call's inputs, or of the part that a redistribution sends."""
+    total = 0
+    counted = frame.n_buffers if site.size > 1 else 0  # Nothing travels in a group of one.
+    for index in range(counted):
+        buffer = buffer_of(frame, index)
+        if site.kind == Kind.REDISTRIBUTE:
+            total += bytes_sent(as_team(site.team), buffer, site.side)
+        elif buffer.length >= 0:
+            total += buffer.bytes * buffer.length
+        else:
+            total += buffer.bytes
+    return total
+
+
 @routine
 def run(site: CallSite, frame: Frame, phase: int) -> int:
     """Perform one phase of an exchange. Any result but 0 means that a Python exception is set."""
@@ -59,6 +76,8 @@ def run(site: CallSite, frame: Frame, phase: int) -> int:
     if swap_word(address_of(state, "busy"), 1):
         return _tell(Event.BUSY, site, frame)
     ctx = as_context(state.foreground)
+    ring = state.trace  # Read once, since another thread may end the trace.
+    ctx.span = open_span(as_ring(ring), site, frame, phase) if ring else 0
     if site.kind == Kind.MESSAGE:
         status = message(ctx, site, frame, phase if phase >= Phase.PROBE else 0)
     elif phase == Phase.WHOLE:
@@ -68,23 +87,20 @@ def run(site: CallSite, frame: Frame, phase: int) -> int:
     else:
         status = finish(ctx, site, frame)
     counter = _as_counter(site.counter)
-    counter.waited += ctx.waited
-    ctx.waited = 0
+    counter.span = ctx.span
+    size = 0
     if status:
         # A mismatch leaves the ranks in step, so they can go on. No other failure does.
         state.ready = 1 if status == Status.MISMATCH else 0
         state.failure = status
     elif phase == Phase.WHOLE or phase == Phase.WAIT:
+        size = _bytes_counted(site, frame)
         counter.calls += 1
-        counted = frame.n_buffers if site.size > 1 else 0  # Nothing travels in a group of one.
-        for index in range(counted):
-            buffer = buffer_of(frame, index)
-            if site.kind == Kind.REDISTRIBUTE:
-                counter.bytes += bytes_sent(as_team(site.team), buffer, site.side)
-            elif buffer.length >= 0:
-                counter.bytes += buffer.bytes * buffer.length
-            else:
-                counter.bytes += buffer.bytes
+        counter.bytes += size
+    if ring:
+        close_span(as_span(ctx.span), frame, status, ctx.waited, size)
+    counter.waited += ctx.waited
+    ctx.waited = 0
     release(address_of(state, "busy"), 0)
     if status and status != Status.RAISED:
         return _tell(Event.FAILED, site, frame)

@@ -45,7 +45,8 @@ from channel._native.support.intrinsics import (
     view,
     zero,
 )
-from channel._native.support.progress import pause
+from channel._native.support.progress import now, pause
+from channel._native.support.spans import as_span
 
 _REQUEST_BYTES = size_of(Request)
 _SITE_BYTES = size_of(CallSite)
@@ -87,6 +88,8 @@ def start(ctx: CommContext, site: CallSite, frame: Frame) -> int:
     if not address(request):
         return Status.NO_MEMORY.value
     zero(request, _REQUEST_BYTES)
+    if ctx.span:
+        request.turn = as_span(ctx.span).turn
     copy(_site_of(request), site, _SITE_BYTES)
     copy(_frame_of(request), frame, frame_bytes(frame))
     in_place = site.kind == Kind.ALL_REDUCE or site.kind == Kind.REDUCE
@@ -138,6 +141,9 @@ def finish(ctx: CommContext, site: CallSite, frame: Frame) -> int:
             return status
         tries += 1
     status = request.status
+    if ctx.span:
+        span = as_span(ctx.span)
+        span.background_began, span.background_ended = request.began, request.ended
     team = as_team(site.team)
     if status == Status.OK:
         for index in range(frame.n_buffers):
@@ -172,7 +178,9 @@ def serve(first: int) -> int:
         if failure:  # The ranks are out of step, so all later requests fail as well.
             request.status = failure
         else:
+            request.began = now() if request.turn else 0
             request.status = collective(ctx, _site_of(request), _frame_of(request))
+            request.ended = now() if request.turn else 0
             if request.status != Status.MISMATCH:
                 failure = request.status
         # This hands the request back to ``finish``, which frees it. It must not be touched again.

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
@@ -21,6 +22,9 @@ _JOIN_SECONDS = 20  #: How long a rank that fails early waits for the others to 
 #: An entry for each running call that will raise what goes wrong on XLA's threads.
 WAITING_FOR_XLA: list[object] = []
 
+#: What to do, given the cause, before this rank ends the job. Each must return soon.
+BEFORE_ABORT: list[Callable[[str], None]] = []
+
 
 def report(text: str) -> None:
     """Write to standard error in one piece, so that the ranks' lines do not mix."""
@@ -30,15 +34,22 @@ def report(text: str) -> None:
     sys.stderr.flush()
 
 
-def abort_job(text: str, *, linger: float = 0.1) -> NoReturn:
+def prepare_to_abort(cause: str) -> None:
+    for action in list(BEFORE_ABORT):
+        action(cause)
+
+
+def abort_job(text: str, *, linger: float = 0.1, cause: str = "") -> NoReturn:
     """Report the cause, and end every rank.
 
-    ``mpiexec`` drops output that it has not forwarded yet, so this lingers first.
+    ``mpiexec`` drops output that it has not forwarded yet, so this lingers first. ``cause`` is a
+    short form of a long ``text``.
     """
     try:
         report(text)
         for child in multiprocessing.active_children():
             child.kill()
+        prepare_to_abort(cause or text)
         if WORLD_VARIABLE in os.environ:
             os._exit(1)  # platoon-launcher ends the others, with no noise from MPI.
         time.sleep(linger)
@@ -93,6 +104,6 @@ def install_exception_hook() -> None:
         text = "".join(traceback.format_exception(kind, error, trace))
         # The other ranks raise a PlatoonError too: give them the time to say so.
         linger = 0.7 if isinstance(error, PlatoonError) else 0.1
-        abort_job(f"rank {rank} failed:\n{text}", linger=linger)
+        abort_job(f"rank {rank} failed:\n{text}", linger=linger, cause=f"{kind.__name__}: {error}")
 
     sys.excepthook = hook

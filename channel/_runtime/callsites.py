@@ -17,8 +17,9 @@ from channel._runtime.mpi import rank_and_size
 
 SITE_BYTES = ctypes.sizeof(abi.CallSite)
 
-#: The totals that ``Worker.counters`` reports, by the title under which it shows them.
-COUNTERS: defaultdict[str, abi.Counter] = defaultdict(abi.Counter)
+#: The totals that ``Worker.counters`` reports, by title and source line. None is ever removed, so a
+#: timeline can name an exchange by its counter's address.
+COUNTERS: defaultdict[tuple[str, str], abi.Counter] = defaultdict(abi.Counter)
 
 #: Compiled code finds its call sites here, by its program's identity. A miss asks Python.
 PROGRAM_TABLE = (ctypes.c_int64 * (2 * abi.PROGRAM_CACHE))()
@@ -50,6 +51,7 @@ class CallSite:
         self.keepalive: list[object] = []  #: Memory that traced code points to.
         self.labels: Sequence[Any] = ()  #: Those of its arrays, for the report of a mismatch.
         self.can_repeat = False  #: Whether its caller runs it again if labels alone differ.
+        self.counter = COUNTERS[exchange.title, exchange.where]
         self._arithmetic = Integers(self.rank, self.size, exchange.root, exchange.side)
         self._name = ctypes.create_string_buffer((exchange.name or "").encode())
 
@@ -64,7 +66,7 @@ class CallSite:
         record.signature = digest(exchange.signature, self.ranks)
         record.match_key = digest(self.ranks, exchange.tag, exchange.derivative_order)
         record.name, record.name_bytes = ctypes.addressof(self._name), len(self._name) - 1
-        record.counter = ctypes.addressof(COUNTERS[exchange.title])
+        record.counter = ctypes.addressof(self.counter)
         _sites[self.address] = self
 
     @staticmethod
@@ -78,6 +80,12 @@ class CallSite:
         other.schedule, other.position = self.schedule, self.position
         other.record.schedule = self.record.schedule
         return other
+
+    def count_bytes(self, size: int) -> None:
+        """Add bytes that travel apart from the latest call, to the counters and to any trace."""
+        self.counter.bytes += size
+        if self.counter.span:
+            abi.Span.from_address(self.counter.span).bytes += size
 
     def box_axes(self, sizes: np.ndarray | None) -> int:
         """How many axes a redistribution's boxes have, by its table; 0 for other exchanges."""

@@ -6,11 +6,13 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from channel._core import abi
 from channel._core.abi import STATE
 from channel._core.environment import (
+    TRACE_VARIABLE,
     WORLD_VARIABLE,
     Settings,
     confirm_place,
@@ -32,6 +34,9 @@ from channel._runtime.topology import Team, Topology
 
 LIBC = ctypes.CDLL(None)
 LIBC.calloc.restype = ctypes.c_void_p
+
+#: Higher layers add what all ranks do together as soon as the runtime has started.
+AT_START: list[Callable[["Runtime"], None]] = []
 
 _runtime: "Runtime | None" = None
 _starting = threading.RLock()
@@ -60,6 +65,8 @@ def get_runtime() -> "Runtime":
     with _starting:
         if _runtime is None:
             _runtime = Runtime()
+            for action in AT_START:
+                action(_runtime)
     return _runtime
 
 
@@ -102,6 +109,13 @@ class Runtime:
             self.has_threads, self.mpi.LAND
         ):
             self.stacks = Stacks(self.mpi, self.topology.comms.control)
+        #: The file for a timeline of the whole job, or nothing. Rank 0 decides, as an mpiexec may
+        #: pass a variable to its own host alone. A process that a rank starts must not inherit it.
+        self.trace_path = os.environ.pop(TRACE_VARIABLE, "")
+        if self.mpi is not None:
+            self.trace_path = self.topology.comms.control.bcast(self.trace_path)
+        self.left_at = 0  #: When this rank ended, in nanoseconds of ``CLOCK_MONOTONIC``.
+        self.at_end: list[Callable[[], None]] = []  #: They run once all ranks have ended.
         atexit.register(self._leave)
         STATE.backlog_alarm = settings.backlog_bytes // 2  # The first alarm is a warning.
         STATE.ready = 1
@@ -165,8 +179,11 @@ class Runtime:
         if self._left or os.getpid() != self._pid:
             return
         self._left = True
+        self.left_at = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self.close(exiting=True)
         self._await_all_ranks()
+        for action in list(self.at_end):
+            action()
         self.central.close()
         if self.stacks is not None:
             self.stacks.stop()

@@ -43,6 +43,7 @@ class Team:
     """
 
     def __init__(self, ranks: Sequence[int], me: int, node_of: Sequence[int] | None = None) -> None:
+        self.ranks = list(ranks)
         self._members = np.array(ranks, np.int64)
         self.record = abi.Team(
             len(ranks), ranks.index(me), digest(*ranks), self._members.ctypes.data
@@ -92,6 +93,7 @@ class Topology:
         self._memory: list[Any] = []
         self._teams: weakref.WeakValueDictionary[tuple[int, ...], Team]
         self._teams = weakref.WeakValueDictionary()
+        self.held_teams: list[Team] | None = None  #: See ``hold_teams``.
         self._window: np.ndarray | None = None
         STATE.cell_bytes = WindowLayout.cell_bytes(1)
         if mpi is not None:
@@ -178,7 +180,17 @@ class Topology:
         team = self._teams.get(ranks)
         if team is None:
             team = self._teams[ranks] = Team(ranks, self.rank, self.node_of)
+            if (held := self.held_teams) is not None:
+                held.append(team)
         return team
+
+    def hold_teams(self) -> list[Team]:
+        """Keep all teams alive, new ones too, until ``held_teams`` is set to None.
+
+        A trace numbers each team's collectives, and the members could drop it at different times.
+        """
+        self.held_teams = list(self._teams.values())
+        return self.held_teams
 
     def absent(self, ranks: Sequence[int]) -> list[int]:
         """Those of ``ranks`` on this node that have not reached this rank's current step."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from channel._core.environment import Settings
+from channel._core.environment import TRACE_VARIABLE, Settings
 from channel._core.errors import PlatoonError
 
 from ._config import split_values
@@ -28,7 +28,7 @@ _USAGE = """\
 
 #: Their values are command lines, which may well begin with a dash.
 _QUOTED = ("-c", "--controller-args", "-w", "--worker-args", "--mpi-args")
-_SINGLE = ("-n", "--logs", "--workers-of", "--restarts", "--grace")
+_SINGLE = ("-n", "--logs", "--workers-of", "--restarts", "--grace", "--trace")
 _LISTS = ("-D", "--devices", "-H", "--hosts")
 
 
@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (ValueError, PlatoonError) as error:
             parser.error(str(error))
         request.grace = args.grace
+        if args.trace:
+            os.environ[TRACE_VARIABLE] = args.trace
         if args.dry_run:
             print(request.describe())
         else:
@@ -109,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how long scripts that handle SIGTERM may go on after it (default: %(default)g)",
     )
+    add("--trace", type=_trace_file, metavar="FILE", help="write a timeline of the job, as JSON")
     add("--dry-run", action="store_true", help="print the commands, and run nothing")
     add("--check", action="store_true", help="start the ranks and report what they find")
     add("--workers-of", help=argparse.SUPPRESS)  # The address of a controller that runs already.
@@ -188,6 +191,12 @@ def _seconds(text: str) -> float:
     if not 0 <= seconds < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number of seconds, 0 or more, not {text!r}")
     return seconds
+
+
+def _trace_file(text: str) -> str:
+    if not text or text.endswith(".py"):  # The file's name was forgotten: spare the script.
+        raise argparse.ArgumentTypeError(f"expected a file to write, like run.json, not {text!r}")
+    return os.path.abspath(text)
 
 
 def _restart_count(text: str) -> int:

@@ -134,6 +134,8 @@ def _fail(error: BaseException, directory: str, rank: int, path: str) -> NoRetur
         if record_failure(directory, rank, cause):
             _show(error, path)
             _flush()
+            if abort := sys.modules.get("channel._runtime.abort"):  # It may have a trace to end.
+                abort.prepare_to_abort(cause)
         else:
             # Ending now could have mpiexec kill the first rank in the middle of its traceback.
             time.sleep(_WAIT_TO_BE_STOPPED_SECONDS)

@@ -33,6 +33,7 @@ def blocks(page, before=None):
                 "docs/parallel.rst",
                 "docs/guides/networks.rst",
                 "docs/guides/grids.rst",
+                "docs/timeline.rst",
             ],
             2,
         ),

@@ -103,5 +103,7 @@ inline void RunHeader(const Plan& plan, int64_t phase) {
 }
 
 inline void CountBytes(const Plan& plan) {
-  At<Counter>(At<CallSite>(plan.header_site)->counter)->bytes += plan.bytes;
+  Counter* counter = At<Counter>(At<CallSite>(plan.header_site)->counter);
+  counter->bytes += plan.bytes;
+  if (counter->span) At<Span>(counter->span)->bytes += plan.bytes;
 }
