@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import time
 import warnings
 
 import numpy as np
@@ -20,7 +21,12 @@ def collected():
         warnings.simplefilter("always", ReplicaWarning)
         yield texts
         worker.barrier()
-        running_comparisons().poll()  # On a busy machine, a rank's readings can come late.
+        # On a busy machine, a rank's readings can come late. All are sent by now, but MPI may need
+        # more than one look to deliver them.
+        comparisons = running_comparisons()
+        for _ in range(20):
+            if any(map(comparisons.is_open, list(comparisons._open))):
+                time.sleep(0.01)
     own = [str(each.message) for each in caught if each.category is ReplicaWarning]
     lines = worker.all_gather(np.frombuffer(f"{json.dumps(own)}\n".encode(), np.uint8), axis=0)
     texts += itertools.chain(*map(json.loads, lines.tobytes().splitlines()))
