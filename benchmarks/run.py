@@ -25,11 +25,16 @@ def main():
     args = parser.parse_args()
     for python in filter(None, [sys.executable, args.also]):
         launcher = [python, "-m", "channel.launcher", "-n", "2"]
-        for name in ("collectives.py", "under_jax.py"):
+        for name in ("collectives.py", "eager.py", "under_jax.py"):
             subprocess.run([*launcher, HERE / name], check=True)
         subprocess.run([*launcher[:-1], "8", HERE / "collectives.py", *CROWDED], check=True)
-    launcher = [sys.executable, "-m", "channel.launcher", "-n", "4"]
-    subprocess.run([*launcher, HERE / "checkpoint.py"], check=True)
+    launcher = [sys.executable, "-m", "channel.launcher", "-n"]
+    for name, ranks in (
+        ("checkpoint", "4"),
+        ("trace_overhead", "2"),
+        ("compressors_under_jax", "2"),
+    ):
+        subprocess.run([*launcher, ranks, HERE / f"{name}.py"], check=True)
     for name in PLAIN:
         subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
 

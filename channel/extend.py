@@ -7,7 +7,7 @@ it. These names are not public: they may change in any release.
 from types import ModuleType
 
 from channel._core.abi import ANYONE, DTYPES, NOBODY, WORD, Frame, Phase
-from channel._core.boxes import OVERLAPS, PERIODS, box_word, read_box
+from channel._core.boxes import OVERLAPS, PERIODS, Span, box_word, meeting_shifts, read_box
 from channel._core.environment import known_place, spans_hosts
 from channel._core.errors import PeerEnded
 from channel._core.exchange import Exchange, Purpose
@@ -54,6 +54,8 @@ __all__ = [
     "OVERLAPS",
     "PERIODS",
     "box_word",
+    "meeting_shifts",
+    "Span",
     "read_box",
     # Shapes
     "Arithmetic",

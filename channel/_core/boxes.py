@@ -23,6 +23,8 @@ from typing import Any
 
 OVERLAPS, PERIODS = 1, 3  #: Where those entries begin.
 
+Span = tuple[int, int]  #: A box's start and stop on one axis.
+
 
 def box_word(ndim: int, size: int, side: int, rank: int) -> int:
     """Where a rank's box begins in the table."""
@@ -37,3 +39,16 @@ def read_box(table: Any, ndim: int, size: int, side: int, rank: int) -> list[tup
 
 def box_shape(table: Any, ndim: int, size: int, side: int, rank: int) -> tuple[Any, ...]:
     return tuple(stop - start for start, stop in read_box(table, ndim, size, side, rank))
+
+
+def meeting_shifts(source: Span, target: Span, period: int) -> list[int]:
+    """The shifts along an axis, in whole periods, after which one span meets another.
+
+    On an axis that is not periodic, the only candidate is 0.
+    """
+    (low, high), (start, stop) = source, target
+    candidates = [0]
+    if period:
+        first = ((start - high) // period + 1) * period
+        candidates = list(range(first, stop - low, period))
+    return [shift for shift in candidates if max(low + shift, start) < min(high + shift, stop)]

@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from channel._core.boxes import OVERLAPS, PERIODS, box_word, read_box
+from channel._core.boxes import OVERLAPS, PERIODS, Span, box_word, meeting_shifts, read_box
 from channel._core.kinds import Kind
 from channel._gpu.lowering import Array, ArrayType, Lowering, Sizes
 from channel._runtime.callsites import CallSite
-
-Span = tuple[int, int]
 
 
 class _Piece(NamedTuple):
@@ -33,15 +31,11 @@ class _Piece(NamedTuple):
 def _meetings(source: Span, target: Span, period: int) -> list[tuple[slice, slice]]:
     """Where two spans of one axis meet. On a periodic axis they may do so several times."""
     (low, high), (start, stop) = source, target
-    shifts: Sequence[int] = [0]
-    if period:
-        shifts = range(((start - high) // period + 1) * period, stop - low, period)
     meetings = []
-    for shift in shifts:
+    for shift in meeting_shifts(source, target, period):
         begin, end = max(low + shift, start), min(high + shift, stop)
-        if begin < end:
-            in_source = slice(begin - shift - low, end - shift - low)
-            meetings.append((in_source, slice(begin - start, end - start)))
+        in_source = slice(begin - shift - low, end - shift - low)
+        meetings.append((in_source, slice(begin - start, end - start)))
     return meetings
 
 

@@ -12,22 +12,10 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
 
 from channel import PlatoonError
-from channel.extend import PERIODS, box_word, members, rank_and_size, read_box
+from channel.extend import PERIODS, Span, box_word, meeting_shifts, members, rank_and_size, read_box
 from platoon_ops.link.jax.tracing import concrete_integers, typed_arrays
 from platoon_ops.ops.base import ExchangeOp
 from platoon_ops.ops.redistribute import Redistribute
-
-Span = tuple[int, int]  #: A box's start and stop on one axis.
-
-
-def _shifts(source: Span, target: Span, period: int) -> list[int]:
-    """The whole periods by which the source can be moved along an axis to meet the target."""
-    (low, high), (start, stop) = source, target
-    candidates = [0]
-    if period:
-        first = ((start - high) // period + 1) * period
-        candidates = list(range(first, stop - low, period))
-    return [shift for shift in candidates if max(low + shift, start) < min(high + shift, stop)]
 
 
 def _copy_box(
@@ -36,7 +24,7 @@ def _copy_box(
     """Return the box ``target`` of a tensor that is ``x`` in the box ``source``, and else zero."""
     for axis, ((low, high), (start, stop)) in enumerate(zip(source, target, strict=True)):
         pieces = []
-        for shift in _shifts((low, high), (start, stop), periods[axis]):
+        for shift in meeting_shifts((low, high), (start, stop), periods[axis]):
             widths = [(0, 0, 0)] * x.ndim
             widths[axis] = (low + shift - start, stop - high - shift, 0)  # Negative ones crop.
             pieces.append(lax.pad(x, np.zeros((), x.dtype), widths))
