@@ -29,12 +29,9 @@ def main():
             subprocess.run([*launcher, HERE / name], check=True)
         subprocess.run([*launcher[:-1], "8", HERE / "collectives.py", *CROWDED], check=True)
     launcher = [sys.executable, "-m", "channel.launcher", "-n"]
-    for name, ranks in (
-        ("checkpoint", "4"),
-        ("trace_overhead", "2"),
-        ("compressors_under_jax", "2"),
-    ):
-        subprocess.run([*launcher, ranks, HERE / f"{name}.py"], check=True)
+    subprocess.run([*launcher, "4", HERE / "checkpoint.py"], check=True)
+    for name in ("trace_overhead.py", "compressors_under_jax.py"):
+        subprocess.run([*launcher, "2", HERE / name], check=True)
     for name in PLAIN:
         subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
 
