@@ -1,5 +1,7 @@
 """Averaging gradients: each compressor against a NumPy statement of its formula."""
 
+import os
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -235,9 +237,12 @@ def test_under_each_linker(mode):
         makers += [tr.TernGrad, tr.PowerSGD]
     for make in makers:
         ours, plain = (averager(make(), SHAPES[:1], mode=each)[0] for each in (mode, PYTHON))
+        # NCCL adds in an order of its own, which shows in float16's last place.
+        is_reordered = N > 2 and os.environ.get("PLATOON_GPU_TRANSPORT") == "nccl"
+        tolerance = 2e-3 if is_reordered and make is ALL["float16"] else 1e-12
         for step in range(2):
             g = gradients(R, step)[0]
-            assert_same(ours(g)[0], plain(g)[0])
+            assert_same(ours(g)[0], plain(g)[0], tolerance)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
