@@ -22,6 +22,7 @@ from channel._core.kinds import (
     ReduceOp,
     result_shape,
 )
+from channel._core.memory_files import memory_file
 from channel._core.old_paths import current_path, renamed_attributes
 from channel._core.util import digest, even_sizes, even_slice, integer, is_list, source_line
 from channel._devices.names import DEVICE_VARIABLE, all_on_gpus
@@ -55,6 +56,7 @@ __all__ = [
     "PERIODS",
     "box_word",
     "meeting_shifts",
+    "memory_file",
     "Span",
     "read_box",
     # Shapes

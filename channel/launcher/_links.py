@@ -15,7 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ._parcels import Parcel, memory_file, read_parcel
+from channel._core.memory_files import memory_file
+
+from ._parcels import Parcel, read_parcel
 
 #: The length of the pickle that follows. It is 0 if the message is in the file that comes along.
 _HEADER = struct.Struct("=I")
@@ -36,7 +38,7 @@ def send(connections: Sequence[socket.socket], parcel: Parcel) -> None:
             with _IGNORING_HANG_UPS:
                 connection.sendall(data)
         return
-    with memory_file() as file:
+    with memory_file("platoon") as file:
         parcel.write(file)
         for connection in connections:
             with _IGNORING_HANG_UPS:

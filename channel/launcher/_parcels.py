@@ -5,10 +5,8 @@ The file holds the length of an index, the index, and then the pickle and its ou
 """
 
 import mmap
-import os
 import pickle
 import struct
-import tempfile
 from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
@@ -16,13 +14,6 @@ import cloudpickle
 _LARGE_BYTES = 32768
 _ALIGNMENT = 64
 _LENGTH = struct.Struct("=Q")
-
-
-def memory_file() -> BinaryIO:
-    """A file with no name, which is gone when the last process has let go of it."""
-    if not hasattr(os, "memfd_create"):  # macOS
-        return tempfile.TemporaryFile()
-    return open(os.memfd_create("platoon"), "r+b")
 
 
 class Parcel(NamedTuple):

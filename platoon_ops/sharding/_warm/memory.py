@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from channel.extend import memory_file
+
 _SLAB_BYTES = 2**28
 _slab_numbers = itertools.count()
 
@@ -38,8 +40,9 @@ def shaped(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype | str) ->
 class _Slab:
     def __init__(self, size: int) -> None:
         self.number, self.owner = next(_slab_numbers), os.getpid()
-        descriptor = os.memfd_create("platoon-arrays")
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        file = memory_file("platoon-arrays")
+        weakref.finalize(self, file.close).atexit = False
+        descriptor = file.fileno()
         os.ftruncate(descriptor, size)
         self.path = f"/proc/{self.owner}/fd/{descriptor}"
         self.used = 0
