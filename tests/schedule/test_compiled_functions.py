@@ -29,7 +29,8 @@ def calls(function, *values):
     """The results of a call, and how often each exchange ran in it."""
     WORKER.counters(reset=True)
     results = function(*values)
-    return results, {title: traffic.calls for title, traffic in WORKER.counters().items()}
+    counters = WORKER.counters().items()
+    return results, {title.removesuffix(" [on GPU]"): traffic.calls for title, traffic in counters}
 
 
 def training_step(mode):
