@@ -103,7 +103,8 @@ def exchange(
     """Trace one exchange. Returns the next token, the results, and a message's route.
 
     Without ``returns`` there are no results, as for a start or a send. ``route`` is for the
-    derivative of a message, which follows the route that the message took.
+    derivative of a message, which follows the route that the message took. A route is four int32,
+    the low bits of its numbers.
     """
     dtypes = [x.dtype for x in arrays]
     arrays = [x.astype(np.float32) if site.exchange.needs_widening(x.dtype) else x for x in arrays]
@@ -134,7 +135,9 @@ def _exchange_on_cpu(
     types = [_TOKEN, *outputs]
     if is_message:
         types.append(_ROUTE)
-    inputs = [token, *arrays] if route is None else [token, *arrays, route]
+    inputs = [token, *arrays]
+    if route is not None:
+        inputs.append(jnp.stack([route, route >> 31], axis=1).reshape(-1))
     if _has_native_call():
         site.keepalive.append(all_sizes)  # The frame points to them.
         operands = [operand(site, x, each) for x, each in zip(arrays, all_sizes, strict=True)]
@@ -148,7 +151,7 @@ def _exchange_on_cpu(
     else:
         run = functools.partial(_in_python, site, phase, len(arrays), returns, sizes)
         token, *results = buffer_callback(run, types, has_side_effect=True)(*inputs)
-    route_taken = results.pop() if is_message else None
+    route_taken = results.pop()[::2] if is_message else None
     return token, results, route_taken
 
 

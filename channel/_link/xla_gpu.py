@@ -57,7 +57,7 @@ def exchange(
     plan = plan_for(site, arrays, sizes, receives=returns)
     site.keepalive.append(plan)
     operands = [] if phase == Phase.WAIT else plan.pack(jnp, arrays)
-    inputs = [token, *operands] if route is None else [token, *operands, route[::2]]
+    inputs = [token, *operands] if route is None else [token, *operands, route]
     outputs = [token, *plan.results] if returns else [token]
     if is_message:
         outputs.append(ROUTE)
@@ -71,10 +71,7 @@ def exchange(
     else:
         run = functools.partial(_in_python, plan, phase, returns)
         token, *results = buffer_callback(run, types, has_side_effect=True)(*inputs)
-    route_taken = None
-    if is_message:
-        low = results.pop()
-        route_taken = jnp.stack([low, low >> 31], axis=1).reshape(-1)
+    route_taken = results.pop() if is_message else None
     return token, plan.unpack(jnp, results, arrays) if returns else [], route_taken
 
 

@@ -67,31 +67,24 @@ def exchange(
     return Outputs(token, route, results)
 
 
-def _pack_route(route: Any, reverse: bool) -> Any:
-    """A route as XLA's handler takes it: each number as its low and its high 32 bits."""
-    if reverse:
-        route = route[np.array(Route(0, 1, 2, 3).reversed())]
-    return jnp.stack([route, route >> 31], axis=1).reshape(-1)
-
-
 def _run(token: Any, after: Any, route: Any, *arrays: Any, call: Call) -> list[Any]:
     """Write the primitive out as a call of the runtime, whose tokens are integers."""
     token = token + after
     if call.is_silent:
         return [token, NO_ROUTE]
-    is_backward = call.site.exchange.derivative_order % 2 == 1
+    if route.size and call.site.exchange.derivative_order % 2 == 1:
+        route = route[np.array(Route(0, 1, 2, 3).reversed())]
     is_mark = call.kind == Kind.REPLICATE
-    token, results, packed = xla.exchange(
+    token, results, taken = xla.exchange(
         call.site,
         call.phase,
         lax.bitcast_convert_type(token, np.int32),
         arrays,
         returns=call.returns and not is_mark,
         sizes=call.sizes,
-        route=_pack_route(route, reverse=is_backward) if route.size else None,
+        route=route if route.size else None,
     )
-    # JAX may have no 64-bit integers, so the low bits of a route's numbers serve.
-    route = NO_ROUTE if packed is None else packed[::2]
+    route = NO_ROUTE if taken is None else taken
     results = arrays if is_mark and call.returns else results
     return [lax.bitcast_convert_type(token, np.float32), route, *results]
 
