@@ -48,10 +48,10 @@ def handle_event(event: int, subject: int, detail: int) -> None:
 
 def _handle(event: int, subject: int, detail: int) -> None:
     if event == Event.STALLED:
-        with _closing_on_error():
+        with closing_on_error():
             get_watchdog().stalled(abi.CommContext.from_address(subject), seconds=detail / 1e9)
     elif event == Event.BACKLOG:
-        with _closing_on_error():
+        with closing_on_error():
             check_backlog(get_runtime(), CallSite.at(subject))
     elif event == Event.LOOK_UP:
         entry = (ctypes.c_int64 * 2).from_address(detail)
@@ -72,7 +72,8 @@ def _handle(event: int, subject: int, detail: int) -> None:
 
 
 @contextlib.contextmanager
-def _closing_on_error() -> Iterator[None]:
+def closing_on_error() -> Iterator[None]:
+    """For a block whose failure leaves the ranks out of step, so that this one cannot go on."""
     try:
         yield
     except BaseException as error:  # An interrupt too leaves the ranks out of step.

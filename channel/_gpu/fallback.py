@@ -13,6 +13,7 @@ from channel._core.abi import NOBODY, Phase
 from channel._core.frames import Route
 from channel._core.kinds import Kind
 from channel._devices.arrays import cupy
+from channel._diagnostics.events import closing_on_error
 from channel._gpu.algorithms import run_by_transfers
 from channel._gpu.lowering import Array
 from channel._gpu.plans import Plan
@@ -20,7 +21,6 @@ from channel._gpu.staging import pinned, to_device, to_host
 from channel._gpu.transport import connect
 from channel._runtime.callsites import CallSite
 from channel._runtime.dispatch import run_collective, run_message
-from channel._runtime.runtime import get_runtime
 
 
 def run_without_handler(plan: Plan, phase: Phase, operands: Sequence[Array]) -> list[Array]:
@@ -66,14 +66,11 @@ def move_collective(plan: Plan, phase: Phase, operands: Sequence[Array]) -> list
 
 
 def _await_header_and_vote(plan: Plan) -> None:
-    try:
+    # A start on a GPU queues three requests, and a rank that disagrees may have queued one.
+    with closing_on_error():
         for step in (plan.header, plan.vote):
             if step.site.record.request:  # The start has not waited for it already.
                 step.run(Phase.WAIT)
-    except BaseException as error:
-        # A start on a GPU queues three requests, and a rank that disagrees may have queued one.
-        get_runtime().close(str(error) or type(error).__name__)
-        raise
 
 
 def stage_message(

@@ -5,7 +5,6 @@
 ``PLATOON_TEST_GPUS`` lists the job's GPUs, and ``PLATOON_GPU_TRANSPORT`` is the transport to test.
 """
 
-import ctypes
 import importlib
 import os
 import runpy
@@ -13,6 +12,7 @@ import sys
 from pathlib import Path
 
 from channel import Worker
+from channel._gpu import transport
 
 STAND_IN = bool(os.environ.get("PLATOON_TEST_STAND_IN"))
 VISIBLE_GPUS = os.environ["CUDA_VISIBLE_DEVICES"]
@@ -32,19 +32,10 @@ def prepare():
 
 def check_transport():
     """A job that fell back to another transport has not tested the one that the table names."""
-    from channel._gpu.transport import transport_name
-
     wanted = os.environ["PLATOON_GPU_TRANSPORT"]
     if Worker().global_size > 1:
-        used = transport_name(tuple(range(Worker().global_size)))
+        used = transport.transport_name(tuple(range(Worker().global_size)))
         assert used.lower().endswith(wanted), f"The ranks used {used}, and not {wanted}."
-
-
-def mpi_is_cuda_aware():
-    from mpi4py import MPI
-
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return bool(query) and query() == 1
 
 
 def pytest_configure(config):
@@ -62,7 +53,7 @@ def pytest_collection_finish(session):
 
 def main():
     prepare()
-    if os.environ["PLATOON_GPU_TRANSPORT"] == "mpi" and not mpi_is_cuda_aware():
+    if os.environ["PLATOON_GPU_TRANSPORT"] == "mpi" and not transport._has_cuda_mpi():
         print("Skipped: this MPI is not CUDA-aware")
         return
     del sys.argv[0]
