@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 
 from channel._runtime.cores import usable_cores
-from jobs import run_job
 
 #: Each rank prints what it has compiled for the disk cache, as opposed to loaded from there.
 PRELUDE = """
@@ -50,16 +49,6 @@ assert (two.tolist(), three.tolist()) == ([4, 2], [2, 3, 4])
 """
 
 
-@pytest.fixture
-def run_cold(tmp_path):
-    def run(ranks, text):
-        (tmp_path / "job.py").write_text(PRELUDE + text)
-        env = {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path / 'cache'},cxx="}
-        return run_job(ranks, tmp_path / "job.py", env=env)
-
-    return run
-
-
 def compiled_by_rank(result):
     assert result.returncode == 0, result.stderr
     return [[tuple(each) for each in json.loads(line)] for line in result.stdout.splitlines()]
@@ -71,7 +60,7 @@ def count_of_graphs(by_rank):
 
 @pytest.mark.core
 def test_each_piece_is_compiled_by_one_rank_and_one_says_so(run_cold):
-    cold = run_cold(3, CHAIN)
+    cold = run_cold(3, PRELUDE + CHAIN)
     by_rank = compiled_by_rank(cold)
     # A fused loop's scalar operations are compiled inside their node's piece, by whoever has that.
     nodes = ("subtensor", "dimshuffle", "makevector", "all_reduce", "elemwise", "fused")
@@ -82,7 +71,7 @@ def test_each_piece_is_compiled_by_one_rank_and_one_says_so(run_cold):
     line = (PRELUDE + CHAIN).splitlines().index("total, two, three = function(value)") + 1
     assert f"compiling the function that job.py:{line} calls" in cold.stderr
 
-    warm = run_cold(3, CHAIN)
+    warm = run_cold(3, PRELUDE + CHAIN)
     assert (compiled_by_rank(warm), warm.stderr) == ([[], [], []], "")
 
 
@@ -100,7 +89,7 @@ for _ in range(3):
 worker.barrier()
 np.testing.assert_allclose(function(value), expected)
 """
-    names = [{name for name, _ in each} for each in compiled_by_rank(run_cold(2, text))]
+    names = [{name for name, _ in each} for each in compiled_by_rank(run_cold(2, PRELUDE + text))]
     (helper,) = [each for each in names if "scan" not in each]
     assert helper & {"join", "cumop", "elemwise"}
 
@@ -113,7 +102,7 @@ function = sharding.function([x], pt.exp(x) + pt.arange(x.shape[0]), shard={x: 0
 for value in (np.arange(7.0), np.ones(2)):
     np.testing.assert_allclose(function(value), np.exp(value) + np.arange(len(value)))
 """
-    assert count_of_graphs(compiled_by_rank(run_cold(3, text))) == 1
+    assert count_of_graphs(compiled_by_rank(run_cold(3, PRELUDE + text))) == 1
 
 
 @pytest.mark.extended
@@ -128,7 +117,7 @@ assert pytensor.function([x], x - rank, mode="NUMBA")(2.0) == 2 - rank
 in_python = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda value: np.array(value + rank))
 assert pytensor.function([x], in_python(x) * 2, mode="NUMBA")(2.0) == 4 + 2 * rank
 """
-    assert len(compiled_by_rank(run_cold(3, text))) == 3
+    assert len(compiled_by_rank(run_cold(3, PRELUDE + text))) == 3
 
 
 @pytest.mark.extended
@@ -155,4 +144,4 @@ except numba.TypingError as error:
 else:
     raise AssertionError("It compiled.")
 """
-    assert len(compiled_by_rank(run_cold(2, text))) == 2
+    assert len(compiled_by_rank(run_cold(2, PRELUDE + text))) == 2

@@ -2,8 +2,6 @@
 
 import pytest
 
-from jobs import run_job
-
 PRELUDE = """
 import numpy as np, pytensor, pytensor.tensor as pt, platoon_ops
 from numba.core import event
@@ -55,8 +53,6 @@ for view, axes in itertools.product(views, itertools.permutations(range(3))):
         pytest.param(ALL_LAYOUTS, id="all layouts", marks=pytest.mark.extended),
     ],
 )
-def test_reductions_equal_numpys(text, tmp_path):
-    (tmp_path / "job.py").write_text(PRELUDE + text)
-    env = {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path / 'cache'},cxx="}
-    result = run_job(1, tmp_path / "job.py", env=env)
+def test_reductions_equal_numpys(text, run_cold):
+    result = run_cold(1, PRELUDE + text)
     assert result.returncode == 0, result.stderr
