@@ -24,6 +24,7 @@ from channel._core.kinds import (
 )
 from channel._core.memory_files import memory_file
 from channel._core.old_paths import current_path, renamed_attributes
+from channel._core.pickling import CodePickler
 from channel._core.util import digest, even_sizes, even_slice, integer, is_list, source_line
 from channel._devices.names import DEVICE_VARIABLE, all_on_gpus
 from channel._diagnostics.events import install_event_handler
@@ -101,6 +102,7 @@ __all__ = [
     "is_claimed",
     "note_of_claim",
     # Ranks that stay warm
+    "CodePickler",
     "WarmSession",
     "must_start_ranks",
     "run_interruptible",

@@ -4,12 +4,13 @@ The file holds the length of an index, the index, and then the pickle and its ou
 (PEP 574), each on a boundary that suits any dtype and any vector instruction.
 """
 
+import io
 import mmap
 import pickle
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
-import cloudpickle
+from channel._core.pickling import CodePickler
 
 _LARGE_BYTES = 32768
 _ALIGNMENT = 64
@@ -30,7 +31,9 @@ class Parcel(NamedTuple):
             buffers.append(buffer.raw())
             return False
 
-        return cls(cloudpickle.dumps(item, protocol=5, buffer_callback=is_in_band), buffers)
+        file = io.BytesIO()
+        CodePickler(file, protocol=5, buffer_callback=is_in_band).dump(item)
+        return cls(file.getvalue(), buffers)
 
     @classmethod
     def of_plain(cls, item: Any) -> "Parcel":

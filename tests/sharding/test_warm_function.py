@@ -371,3 +371,18 @@ def test_under_a_launcher_it_uses_the_jobs_ranks():
     f = sharding.function([x], x.sum(0), ranks=8, mesh={"data": 2}, mode="FAST_COMPILE")
     assert_close(f(ROWS), ROWS.sum(0))
     assert psutil.Process().children() == []
+
+
+def test_an_error_in_a_users_op_names_its_file():
+    def act(x):
+        if x.size and x[0] < 0:
+            raise KeyError("negative")
+        return x
+
+    op, x = vector_op(act), pt.dvector("x")
+    sharding.register_rule(type(op))(lambda op, node: "i->i")
+    f = sharding.function([x], op(x), shard={x: 0}, ranks=2)
+    with pytest.raises(KeyError, match="negative") as caught:
+        f([1, -1])
+    line = act.__code__.co_firstlineno + 2
+    assert f'File "{__file__}", line {line}, in act' in str(caught.value.__cause__)

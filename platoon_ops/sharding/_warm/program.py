@@ -5,18 +5,18 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
+from channel.extend import CodePickler
 from platoon_ops._compat.pytensor import changeable_flags
 from platoon_ops.sharding._registrations import register, users_registrations
 from platoon_ops.sharding._request import Request
 from platoon_ops.sharding._serial import Serial
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(CodePickler):
     """Leaves out the values of shared variables, and notes the classes of the Ops that it meets."""
 
     def __init__(self, file: io.BytesIO, shared: Sequence[SharedVariable], **options: Any) -> None:

@@ -40,6 +40,16 @@ def test_a_failure(action, error, words):
     assert error is not KeyError or "in work" in str(caught.value.__cause__)
 
 
+def test_a_rank_can_quote_the_source_of_the_function_that_it_was_sent():
+    def work():
+        raise KeyError("lost")
+
+    with pytest.raises(KeyError) as caught:
+        channel.run(work, 1)
+    place = f'File "{__file__}", line {work.__code__.co_firstlineno + 1}, in work'
+    assert f'{place}\n    raise KeyError("lost")' in str(caught.value.__cause__)
+
+
 CELL = """
 import channel, time
 def work(seconds):
