@@ -10,9 +10,9 @@ from platoon_ops import training as tr
 pytestmark = pytest.mark.world(2)
 
 
-def build(path):
+def build(path, seed):
     pytest.importorskip("pytensor_ml")
-    from pytensor_ml import layers, optim, pytensorf
+    from pytensor_ml import layers, optim, pytensorf, state
     from pytensor_ml.activations import ReLU
 
     x = layers.Input("x", shape=(None, 3))
@@ -25,6 +25,9 @@ def build(path):
     )
     loss = ((network(x)[:, 0] - x.sum(1)) ** 2).mean()
     params = pytensorf.collect_trainable_params(loss)
+    # The layers drew their weights with no seed, and how fast the loss falls depends on them.
+    for param, value in zip(params, state.initialize_params(params, seed + R), strict=True):
+        param.set_value(value)
     tr.broadcast_parameters(params)
     statistics = list(pytensorf.collect_non_trainable_params(loss))
     grads, updates = tr.average_gradients(optim.get_gradients(loss, params), tr.TopK(0.5))
@@ -43,7 +46,7 @@ def test_it_trains_and_resumes_with_the_same_bits(tmp_path):
     def train(step, numbers):
         return [step(sample(R, (32, 3), seed=number)) for number in numbers]
 
-    step, params, statistics, checkpoint = build(tmp_path / "run.npz")
+    step, params, statistics, checkpoint = build(tmp_path / "run.npz", seed=0)
     first = train(step, range(40))
     checkpoint.save()
     last = train(step, range(40, 80))
@@ -52,7 +55,7 @@ def test_it_trains_and_resumes_with_the_same_bits(tmp_path):
         WORKER.assert_replicated(param.get_value())
     assert len(np.unique(WORKER.all_gather(statistics[0].get_value()), axis=0)) == N
 
-    step, *resumed, checkpoint = build(tmp_path / "run.npz")
+    step, *resumed, checkpoint = build(tmp_path / "run.npz", seed=N)
     assert checkpoint.load()
     np.testing.assert_array_equal(train(step, range(40, 80)), last)
     for variable, wanted in zip(sum(resumed, []), params + statistics, strict=True):
