@@ -191,6 +191,7 @@ def test_a_user_without_a_home_runs_a_read_only_installation(tmp_path):
     # This user may read what root can, since Python may lie in root's home, but write only there.
     nobody = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
     nobody += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    nobody += ["--securebits=+no_setuid_fixup"]  # Or access(), which finds mpiexec, ignores that.
     env = {"PYTHONPATH": installation, "HOME": "/nonexistent", "TMPDIR": scratch}
     env |= {"XDG_CACHE_HOME": None, "PLATOON_CACHE_DIR": None}
     env["PYTENSOR_FLAGS"] = f"base_compiledir={scratch / 'pytensor'}"
